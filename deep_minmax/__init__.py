@@ -1,0 +1,28 @@
+"""Off-policy evaluation: what a policy is worth, from a log, and how far to trust that."""
+
+from importlib import import_module
+from typing import Any
+
+# Names are imported on first use: PyTorch takes seconds, which `deep-minmax --help` must not pay.
+_HOMES = {
+    "InputError": "errors",
+    "Transitions": "data.transitions",
+    "load_dataset": "data.load",
+    "load_policy": "policies.load",
+    "rollout": "simulation.rollouts",
+    "collect": "simulation.collection",
+    "evaluate": "evaluation",
+    "Estimate": "result",
+    "Result": "result",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'deep_minmax' has no attribute {name!r}")
+    return getattr(import_module(f"deep_minmax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Logs: one reader per format, all ending in the same checked transitions."""

@@ -1,0 +1,53 @@
+"""Observations as flat rows, and back in the structure that policies expect.
+
+A row holds the leaves' raw values in the space's order. A Discrete leaf is one column.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+Space = spaces.Space[Any]
+Array = NDArray[Any]
+
+
+def leaves(space: Space) -> Iterator[Space]:
+    """The spaces inside Dicts and Tuples, in order."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for child in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from leaves(child)
+    else:
+        yield space
+
+
+def width(space: Space) -> int:
+    """The number of columns in a flat row."""
+    return sum(math.prod(leaf.shape or ()) for leaf in leaves(space))
+
+
+def flatten(space: Space, batch: Any) -> Array:
+    """A batch of structured observations as rows. [B, ...] leaves -> [B, D]."""
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([flatten(child, batch[key]) for key, child in space.items()], axis=1)
+    if isinstance(space, spaces.Tuple):
+        return np.concatenate([flatten(child, batch[i]) for i, child in enumerate(space)], axis=1)
+    return np.asarray(batch).reshape(len(batch), width(space))
+
+
+def unflatten(space: Space, rows: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
+    """Rows as a policy gets them: a tensor, or a dict or tuple of tensors.
+
+    Boxes come as `dtype`, in their raw units. Discrete leaves come as int64.
+    """
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = list(space.values() if isinstance(space, spaces.Dict) else space)
+        columns = rows.split([width(child) for child in children], dim=1)
+        parts = [unflatten(child, part, dtype) for child, part in zip(children, columns, strict=True)]
+        return dict(zip(space.keys(), parts, strict=True)) if isinstance(space, spaces.Dict) else tuple(parts)
+    is_categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return rows.reshape(len(rows), *(space.shape or ())).to(torch.int64 if is_categorical else dtype)

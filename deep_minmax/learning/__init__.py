@@ -1,0 +1,1 @@
+"""The equations, the stacked networks and the one training loop."""

@@ -1,0 +1,1 @@
+"""Policies: one loader per format, and the probe that binds a policy to a log."""

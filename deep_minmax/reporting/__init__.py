@@ -1,0 +1,1 @@
+"""What people see: the terminal table, TensorBoard and the HTML report."""

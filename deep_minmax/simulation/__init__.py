@@ -1,0 +1,1 @@
+"""Simulators: rollouts, collection, and finite MDPs with exact answers."""
