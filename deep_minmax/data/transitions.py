@@ -18,6 +18,7 @@ class Origin:
     format: str = "arrays"
     env_spec: dict[str, Any] | None = None  # Gymnasium's EnvSpec, as parsed JSON.
     reference_scores: tuple[float, float] | None = None  # D4RL's random and expert returns.
+    episode_seeds: tuple[int, ...] | None = None  # The seeds that reset each episode.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
