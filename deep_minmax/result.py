@@ -1,9 +1,32 @@
 """What an evaluation returns, and its stored form."""
 
+import json
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from deep_minmax.assessment.ranking import (
+    Difference,
+    Recommendation,
+    Standing,
+    by_value,
+    chance_of_beating,
+    difference,
+    interval_held,
+    recommend,
+)
+from deep_minmax.assessment.scores import regret, relative_error, spearman
+from deep_minmax.errors import InputError
+from deep_minmax.files import write_atomically
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT_VERSION = 1
+RESULT_FILE = "result.json"
 Verdict = Literal["supported", "weak", "unsupported"]
 
 
@@ -28,6 +51,12 @@ class Estimate:
     diagnostics: dict[str, float] = field(default_factory=dict)
     curves: dict[str, list[float]] = field(default_factory=dict)  # "step", and each metric at those steps.
     weight_histogram: dict[str, list[float]] = field(default_factory=dict)  # "edges" and "shares".
+    # In a merged sweep, each seed's value. Their spread is not a confidence interval.
+    seed_values: list[float] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return self.failure is not None or not math.isfinite(self.value)
 
 
 @dataclass(frozen=True)
@@ -54,3 +83,177 @@ class Result:
     notes: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def policies(self) -> list[str]:
+        return list(dict.fromkeys(estimate.policy for estimate in self.estimates))
+
+    @property
+    def estimators(self) -> list[str]:
+        return list(dict.fromkeys(estimate.estimator for estimate in self.estimates))
+
+    def estimate(self, policy: str | None = None, estimator: str | None = None) -> Estimate:
+        """One policy's estimate: by default the only policy's, from the first estimator that has one."""
+        if policy is None and len(self.policies) == 1:
+            policy = self.policies[0]
+        for name in self.estimators if estimator is None else [estimator]:
+            for estimate in self._estimates_from(name):
+                if estimate.policy == policy:
+                    return estimate
+        problem = "Name a policy" if policy is None else f"There is no estimate for the policy {policy!r}"
+        names = self.policies if estimator is None else [e.policy for e in self._estimates_from(estimator)]
+        raise InputError(f"{problem}. Choose from: {', '.join(names)}.")
+
+    def difference(self, first: str, second: str, estimator: str | None = None) -> Difference:
+        """The first policy's value minus the second's, with its 95% interval."""
+        return difference(self.estimate(first, estimator), self.estimate(second, estimator))
+
+    def recommendation(self, estimator: str | None = None) -> Recommendation:
+        """Which policy to choose, if any, and why. Rollouts play no part in it."""
+        return recommend(self._estimates_from(estimator), self.logging_policy)
+
+    def ranking(self, estimator: str | None = None) -> list[Standing]:
+        """One estimator's policies, highest estimate first."""
+        estimates = by_value(self._estimates_from(estimator))
+        recommended = self.recommendation(estimator).policy
+        best = next((estimate for estimate in estimates if estimate.policy == recommended), None)
+        standings = []
+        for rank, estimate in enumerate(estimates, start=1):
+            rollout = self.rollouts.get(estimate.policy)
+            is_rival = estimate is not best and not estimate.failed
+            standing = Standing(
+                rank=None if estimate.failed else rank,
+                estimate=estimate,
+                lead=difference(estimate, best) if best and is_rival else None,
+                chance_of_beating_logging=chance_of_beating(estimate, self.logging_policy),
+                normalized_score=self.normalized_score(estimate.value),
+                rollout=rollout,
+                error=estimate.value - rollout.value if rollout else math.nan,
+                interval_held=interval_held(estimate, rollout),
+            )
+            standings.append(standing)
+        return standings
+
+    def normalized_score(self, value: float) -> float:
+        """D4RL's score: 0 for a random policy, 100 for an expert. NaN unless values are episode returns."""
+        if self.gamma != 1 or self.horizon is None or self.reference_scores is None:
+            return math.nan
+        random, expert = self.reference_scores
+        return 100 * (value - random) / (expert - random) if expert != random else math.nan
+
+    def scores(self, estimator: str | None = None) -> dict[str, float]:
+        """How one estimator did on the policies that have an estimate and rollouts. Empty if none has."""
+        pairs = [(row, row.rollout) for row in self.ranking(estimator) if row.rollout and row.rank]
+        if not pairs:
+            return {}
+        values, truths = [row.estimate.value for row, _ in pairs], [truth.value for _, truth in pairs]
+        found = {"policies": len(pairs), "relative_error": relative_error(values, truths)}
+        if len(pairs) > 1:
+            found["spearman"] = spearman(values, truths, [truth.standard_error for _, truth in pairs])
+        found |= {f"regret@{k}": regret(values, truths, k) for k in (1, 3, 5) if k < len(pairs)}
+        if held := [row.interval_held for row, _ in pairs if row.interval_held is not None]:
+            found["intervals_held"] = sum(held) / len(held)
+        return found
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """One row per estimator and policy, in the order of each estimator's ranking."""
+        import pandas as pd
+
+        return pd.DataFrame([_flat(row) for estimator in self.estimators for row in self.ranking(estimator)])
+
+    def save(self, path: str | Path) -> Path:
+        """Write a .json file, or result.json in a folder. A failed write leaves the old file whole."""
+        file = _result_file(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        stored = {"format_version": FORMAT_VERSION, **to_json(self)}
+        write_atomically(file, json.dumps(stored, indent=1, allow_nan=False).encode())
+        return file
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Result":
+        """Read what `save` wrote."""
+        file = _result_file(path)
+        try:
+            stored = json.loads(file.read_bytes())
+            version = stored.pop("format_version")
+            if version <= FORMAT_VERSION:
+                result: Result = _from_json(cls, stored)
+                return result
+        except OSError as error:
+            raise InputError(f"Can't read {file}: {error.strerror}. Name a finished run's folder.") from error
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise InputError(
+                f"{file} is damaged, or is not a result of deep-minmax ({type(error).__name__}: {error}). "
+                "Run the evaluation again."
+            ) from error
+        raise InputError(f"{file} has format version {version}, which needs a newer deep-minmax.")
+
+    def _estimates_from(self, estimator: str | None) -> list[Estimate]:
+        name = self.estimators[0] if estimator is None and self.estimates else estimator
+        if name not in self.estimators:
+            raise InputError(
+                f"There are no estimates from {name!r}. Choose from: {', '.join(self.estimators)}."
+            )
+        return [estimate for estimate in self.estimates if estimate.estimator == name]
+
+
+def to_json(value: Any) -> Any:
+    """Records and arrays as strict JSON values: NaN becomes null, and infinities "inf" and "-inf"."""
+    if is_dataclass(value):
+        return {entry.name: to_json(getattr(value, entry.name)) for entry in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if hasattr(value, "tolist"):
+        return to_json(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _from_json(kind: Any, value: Any) -> Any:
+    """Undo `to_json`, by the annotations."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return None if value is None else _from_json(parts[0], value)
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        return kind(**{key: _from_json(hints[key], item) for key, item in value.items() if key in hints})
+    if origin is dict:
+        return {key: _from_json(parts[1], item) for key, item in value.items()}
+    if origin in (list, tuple):
+        return origin(_from_json(parts[0], item) for item in value)
+    if origin is Literal and value not in parts:
+        raise ValueError(f"{value!r} is not one of {parts}")
+    if kind is float:
+        return math.nan if value is None else float(value)
+    return kind(value) if kind in (int, str) else value
+
+
+def _result_file(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    return path if path.is_file() or (path.suffix == ".json" and not path.is_dir()) else path / RESULT_FILE
+
+
+def _flat(row: Standing) -> dict[str, Any]:
+    estimate, rollout = row.estimate, row.rollout or Measured(math.nan, math.nan, 0)
+    lead = row.lead or Difference(math.nan, math.nan, math.nan)
+    own = ("policy", "estimator", "value", "low", "high", "verdict", "failure", "seconds")
+    return {
+        **{name: getattr(estimate, name) for name in own},
+        "rank": row.rank,
+        "lead": lead.value,
+        "lead_low": lead.low,
+        "lead_high": lead.high,
+        "chance_of_beating_logging": row.chance_of_beating_logging,
+        "normalized_score": row.normalized_score,
+        "rollout": rollout.value,
+        "rollout_standard_error": rollout.standard_error,
+        "error": row.error,
+        "relative_error": abs(row.error / rollout.value) if rollout.value else math.nan,
+        "interval_held": row.interval_held,
+        "reasons": " ".join(estimate.reasons),
+        **{f"{source}_margin": margin for source, margin in estimate.margins.items()},
+        **estimate.diagnostics,
+    }
