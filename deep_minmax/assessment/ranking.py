@@ -61,6 +61,11 @@ def number(value: float, sign: str = "") -> str:
     return f"{value:{sign},.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
 
 
+def span(interval: Estimate | Difference) -> str:
+    """An interval's two ends."""
+    return "–" if math.isnan(interval.low) else f"{number(interval.low)} to {number(interval.high)}"
+
+
 def percent(chance: float) -> str:
     """A probability, never rounded to a certainty."""
     if math.isnan(chance):
@@ -116,19 +121,17 @@ def recommend(estimates: Sequence[Estimate], logging_policy: Measured | None) ->
         return Recommendation(None, "No policy can be recommended", [_why_none(finished)], [])
     best, *others = eligible
     tied = [other.policy for other in others if not difference(best, other).is_clear]
+    support = "supports" if best.verdict == "supported" else "only weakly supports"
     reasons = [
-        f"{best.policy} is worth {number(best.value)}, with a 95% interval of {number(best.low)} to "
-        f"{number(best.high)}. The log {'supports' if best.verdict == 'supported' else 'only weakly supports'}"
-        " this estimate.",
+        f"{best.policy} is worth {number(best.value)}, with a 95% interval of {span(best)}. "
+        f"The log {support} this estimate.",
         *(best.reasons if best.verdict == "weak" else []),
     ]
     if tied:
         reasons.append(f"It has the highest estimate, but can't be told apart from {_some(tied)}.")
     elif others:
         lead = difference(best, others[0])
-        reasons.append(
-            f"It leads {others[0].policy} by {number(lead.value)} ({number(lead.low)} to {number(lead.high)})."
-        )
+        reasons.append(f"It leads {others[0].policy} by {number(lead.value)} ({span(lead)}).")
     chance = chance_of_beating(best, logging_policy)
     if logging_policy is not None and not math.isnan(chance):
         reasons.append(

@@ -1,0 +1,131 @@
+"""The progress bar and the tables in the terminal."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from deep_minmax.reporting import tables
+from deep_minmax.result import Measured, Result
+
+STYLES = {"supported": "green", "weak": "yellow", "unsupported": "red", "failed": "bold red"}
+SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressBar:
+    """An observer that draws bars on a terminal, and writes an occasional line to a file or pipe."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._is_live = console.is_terminal
+        self._tasks: dict[str, progress.TaskID] = {}
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bars.stop()
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        if task not in self._tasks:
+            self._tasks[task] = self._bars.add_task(tables.printable(task))
+        self._bars.update(self._tasks[task], completed=done, total=total, visible=done < total)
+        if not self._is_live and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(f"{task}: {done:,} of {total:,}", error=True)
+
+    def metrics(self, estimator: str, policy: str, step: int, values: dict[str, float]) -> None:
+        """The bar shows none: an estimate means little until its training ends."""
+
+
+def say(text: str, style: str = "", *, error: bool = False) -> None:
+    """Print text as it is, never as markup."""
+    Console(stderr=error).print(Text(tables.printable(text), style), soft_wrap=True)
+
+
+def print_result(result: Result) -> None:
+    """The ranking from each estimator, the reasons for doubt, and the answer."""
+    for estimator in result.estimators:
+        say(f"\n{estimator}: {tables.quantity(result)}", "bold")
+        _print_table(tables.ranking_table(result, estimator))
+        doubts = defaultdict(list)
+        for estimate in (row.estimate for row in result.ranking(estimator)):
+            if tables.status(estimate) != "supported" and (why := " ".join(tables.explanations(estimate))):
+                doubts[tables.status(estimate), why].append(estimate.policy)
+        for (status, why), policies in doubts.items():
+            say(f"{', '.join(policies)} ({status}): {why}", STYLES.get(status, ""))
+        if scores := tables.scores_sentence(result, estimator):
+            say(scores)
+    print()
+    _print_remarks(result.log, [*result.notes, *tables.logging_sentences(result)])
+    answer = result.recommendation()
+    say(f"\n{answer.headline}.", "bold")
+    say(" ".join(answer.reasons))
+
+
+def print_log(summary: Mapping[str, Any]) -> None:
+    """What `inspect` found."""
+    for label, value in tables.facts(summary):
+        say(f"{label + ':':<22} {value}")
+    _print_remarks(summary, [])
+
+
+def print_rollouts(rollouts: Mapping[str, Measured]) -> None:
+    rows = [
+        {"Policy": name, "Value ± standard error": tables.measured(value), "Episodes": f"{value.episodes:,}"}
+        for name, value in sorted(rollouts.items(), key=lambda pair: -pair[1].value)
+    ]
+    _print_table(tables.Table([tables.Row("measured", cells) for cells in rows]))
+
+
+def _print_remarks(summary: Mapping[str, Any], notes: Iterable[str]) -> None:
+    warnings = summary.get("warnings", [])
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
+    for note in dict.fromkeys([*summary.get("notes", []), *notes]):
+        if note not in warnings:
+            say(note)
+
+
+def _print_table(table: tables.Table) -> None:
+    console, columns = Console(), table.columns
+    cells = [{name: Text(tables.printable(row.cells[name])) for name in columns} for row in table.rows]
+    widths = {name: max(len(name), *(row[name].cell_len for row in cells)) + 2 for name in columns}
+    if not console.is_terminal:
+        console.width = sum(widths.values()) + len(widths)
+    # A narrow terminal loses the columns that matter least, and never part of a number.
+    for name in ("Minus the choice", "Range over seeds", "Beats log", "Held", "#"):
+        if name in widths and sum(widths.values()) > console.width:
+            del widths[name]
+    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for name in widths:
+        shown.add_column(
+            name,
+            justify="left" if name in tables.TEXT_COLUMNS else "right",
+            no_wrap=name != "Policy",
+            overflow="fold",
+        )
+    for row, texts in zip(table.rows, cells, strict=True):
+        if "Verdict" in texts:
+            texts["Verdict"].stylize(STYLES.get(row.status, ""))
+        shown.add_row(*(texts[name] for name in widths), style="red" if row.status == "unsupported" else "")
+    console.print(shown)

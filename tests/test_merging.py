@@ -1,0 +1,56 @@
+import math
+
+import pytest
+
+from deep_minmax.errors import InputError
+from deep_minmax.merging import merge
+from deep_minmax.result import Estimate, Measured
+from tests.made_up import estimate, result
+
+
+def test_policies_and_estimators_end_in_one_ranking():
+    truth = {"a": Measured(1.0, 0.1, 50)}
+    merged = merge(
+        [
+            result(estimate("a", 1.0), rollouts=truth),
+            result(estimate("b", 5.0)),
+            result(estimate("a", 2.0, estimator="fqe"), rollouts=truth),
+        ]
+    )
+    assert [row.estimate.policy for row in merged.ranking()] == ["b", "a"]
+    assert merged.estimate("a", "fqe").value == 2
+    assert merged.rollouts == truth
+
+
+def test_seeds_that_agree_do_not_narrow_the_interval():
+    mean = merge(result(estimate("a", 10 + seed / 100, seed=seed)) for seed in range(3)).estimate()
+    assert (mean.low, mean.value, mean.high) == pytest.approx((9.01, 10.01, 11.01))
+    assert mean.seed_values == [10, 10.01, 10.02]
+
+
+def test_seeds_that_disagree_widen_it_and_the_worst_verdict_stands():
+    runs = [estimate("a", 8.0), estimate("a", 10.0, "unsupported", seed=1), estimate("a", 12.0, seed=2)]
+    mean = merge(map(result, runs)).estimate()
+    assert mean.high - mean.value == pytest.approx(math.hypot(0.6, 1.96 * 2), abs=1e-3)
+    assert mean.verdict == "unsupported"
+
+
+def test_a_failed_seed_is_counted_and_weakens_the_verdict():
+    failed = Estimate("a", "minimax", failure="Diverged.", seed=1)
+    mean = merge([result(estimate("a", 8.0)), result(failed)]).estimate()
+    assert (mean.value, mean.verdict, mean.reasons) == (8, "weak", ["1 of 2 seeds failed and are left out."])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"gamma": 0.9}, r"gamma \(0.99 and 0.9\)"),
+        ({"horizon": 5}, "horizon"),
+        ({"config": {"starts": "env"}}, "starts"),
+        ({"log": {"fingerprint": "xyz"}}, "the log"),
+        ({}, "different values for 'a'"),
+    ],
+)
+def test_runs_that_answer_different_questions_are_refused(fields, message):
+    with pytest.raises(InputError, match=message):
+        merge([result(estimate("a", 1.0)), result(estimate("a", 2.0), **fields)])
