@@ -30,6 +30,17 @@ def width(space: Space) -> int:
     return sum(math.prod(leaf.shape or ()) for leaf in leaves(space))
 
 
+def categories(space: Space) -> Iterator[tuple[int, int, int]]:
+    """Each column that holds a category, with its first value and its number of values."""
+    column = 0
+    for leaf in leaves(space):
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+            for i, (start, count) in enumerate(zip(np.ravel(leaf.start), np.ravel(counts), strict=True)):
+                yield column + i, int(start), int(count)
+        column += width(leaf)
+
+
 def flatten(space: Space, batch: Any) -> Array:
     """A batch of structured observations as rows. [B, ...] leaves -> [B, D]."""
     if isinstance(space, spaces.Dict):

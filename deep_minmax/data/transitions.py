@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
-from deep_minmax.data.spaces import Array, Space, leaves, unflatten, width
+from deep_minmax.data.spaces import Array, Space, categories, unflatten
+
+_ENCODED_VALUES = 2**23  # An encoder gets at most this many values at once.
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,16 @@ class Transitions:
     step: Array  # [N] int64, the index within the episode.
     observation_space: Space
     action_space: spaces.Box | spaces.Discrete  # A Box is unbounded when the log declares no bounds.
-    action_probability: Array | None = None  # [N] the logging policy's probability or density.
+    action_probability: Array | None = None  # [N] float64: the logging policy's probability or density.
     encoder: Callable[[Any], torch.Tensor] | None = None
     origin: Origin = Origin()
     notes: list[str] = field(default_factory=list)  # What was dropped or inferred, with counts.
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    def __repr__(self) -> str:
+        return f"<Transitions: {len(self):,} in {self.n_episodes:,} episodes, from {self.origin.source}>"
 
     @property
     def n_episodes(self) -> int:
@@ -54,14 +59,22 @@ class Transitions:
 
     def features(self, rows: Array) -> torch.Tensor:
         """What the networks see of observations, before scaling. [B, D] -> [B, F] float64."""
-        flat = torch.tensor(rows)
         if self.encoder is not None:
-            with torch.no_grad():
-                return self.encoder(unflatten(self.observation_space, flat)).flatten(1).cpu().double()
-        parts = list(leaves(self.observation_space))
-        columns = []
-        for leaf, part in zip(parts, flat.split([width(leaf) for leaf in parts], dim=1), strict=True):
-            if isinstance(leaf, spaces.Discrete):
-                part = torch.nn.functional.one_hot(part[:, 0].long() - int(leaf.start), int(leaf.n))
-            columns.append(part.double())
-        return torch.cat(columns, dim=1)
+            size = max(1, _ENCODED_VALUES // rows.shape[1])
+            return torch.cat([self._encode(rows[i : i + size]) for i in range(0, len(rows), size)])
+        flat = torch.tensor(rows, dtype=torch.float64)
+        columns, done = [], 0
+        for column, start, count in categories(self.observation_space):
+            one_hot = torch.nn.functional.one_hot(flat[:, column].long() - start, count)
+            columns += [flat[:, done:column], one_hot.double()]
+            done = column + 1
+        return torch.cat([*columns, flat[:, done:]], dim=1) if columns else flat
+
+    @torch.no_grad()
+    def _encode(self, rows: Array) -> torch.Tensor:
+        assert self.encoder is not None
+        weights = self.encoder.parameters() if isinstance(self.encoder, torch.nn.Module) else iter(())
+        like = next(weights, torch.empty(0, dtype=torch.float32))
+        batch = unflatten(self.observation_space, torch.tensor(rows, device=like.device), like.dtype)
+        features = torch.as_tensor(self.encoder(batch))
+        return features.reshape(len(features), -1).cpu().double()

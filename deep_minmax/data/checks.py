@@ -1,0 +1,266 @@
+"""The one path from any reader's rows to checked transitions."""
+
+import copy
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from deep_minmax.data import continuity
+from deep_minmax.data.episodes import settle_episodes
+from deep_minmax.data.limits import check_memory
+from deep_minmax.data.options import LogOptions
+from deep_minmax.data.rows import blocks, cast, discrete_space
+from deep_minmax.data.spaces import Array, Space, categories
+from deep_minmax.data.steps import Steps, counted, lengths_of, step_numbers
+from deep_minmax.data.transitions import Transitions
+from deep_minmax.errors import InputError
+
+MAX_ACTIONS = 100_000
+_FLAGS = ("terminated", "truncated", "done")
+
+
+def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
+    """Check a reader's rows and pair each with its successor. The caller's arrays are never written to."""
+    _check_shapes(steps)
+    _check_values(steps)
+    action_space = _action_space(steps, options)
+    last, terminated, beyond = settle_episodes(steps, options)
+    unknown = _find_successors(steps, last, terminated, options) & ~beyond
+    if unknown.any():
+        steps.notes.append(
+            f"{counted(unknown.sum(), 'last step')} of a cut episode dropped: the next observation is unknown."
+        )
+    keep = ~(unknown | beyond)
+    if not keep.any():
+        raise InputError(
+            "The log has no transitions: each episode is one step, with no next observation and no terminal. "
+            "Add the next observations, or check the episode ids and end flags."
+        )
+    episode = np.cumsum(last) - last
+    origin = steps.origin
+    probability = _probabilities(steps, action_space)
+    if not keep.all():
+        # One array at a time, so that each is freed before the next is copied.
+        for name in ("obs", "next_obs", "action", "reward"):
+            setattr(steps, name, getattr(steps, name)[keep])
+        episode, terminated = episode[keep], terminated[keep]
+        probability = None if probability is None else probability[keep]
+    kept_last = np.append(episode[1:] != episode[:-1], True)
+    if (seeds := origin.episode_seeds) is not None:
+        seeds = tuple(seeds[i] for i in episode[kept_last]) if len(seeds) == last.sum() else None
+    lengths = lengths_of(kept_last)
+    assert steps.next_obs is not None
+    return Transitions(
+        obs=steps.obs,
+        action=steps.action,
+        reward=steps.reward,
+        next_obs=steps.next_obs,
+        terminated=terminated,
+        episode=np.repeat(np.arange(len(lengths)), lengths),
+        step=step_numbers(kept_last),
+        observation_space=steps.observation_space,
+        action_space=action_space,
+        action_probability=probability,
+        origin=replace(origin, episode_seeds=seeds),
+        notes=steps.notes,
+    )
+
+
+def with_encoder(data: Transitions, encoder: Any) -> Transitions:
+    """The log with an encoder that has been tried on it. A module is copied, and the copy put in eval mode."""
+    if not callable(encoder):
+        raise InputError(f"The encoder is a {type(encoder).__name__}. Give a function or a torch module.")
+    if isinstance(encoder, torch.nn.Module):
+        encoder = copy.deepcopy(encoder)
+        for module in encoder.modules():
+            module.training = False  # An exported module raises on .eval().
+    data = replace(data, encoder=encoder)
+    rows = data.obs[[0, len(data) // 2, -1]]
+    try:
+        features = data.features(rows)
+    except Exception as error:
+        raise InputError(
+            f"The encoder failed on a batch of the log's observations ({type(error).__name__}: {error}). "
+            "It gets float32 tensors in the log's own shape and units, and returns [batch, features]."
+        ) from error
+    if len(features) != len(rows) or not features.numel() or not features.isfinite().all():
+        raise InputError(
+            f"For {len(rows)} observations the encoder gave shape {tuple(features.shape)}, or values that "
+            "aren't finite. It must return finite numbers, one row an observation."
+        )
+    return data
+
+
+def _check_shapes(steps: Steps) -> None:
+    count = len(steps.reward)
+    if count == 0:
+        raise InputError(f"The log ({steps.origin.source}) is empty. Give one with at least one transition.")
+    if all(getattr(steps, name) is None for name in (*_FLAGS, "last")):
+        raise InputError(
+            "The log doesn't say where episodes end. Add `terminals` and `timeouts`, `done` or episode ids, "
+            "or name the one it has, as in log.columns.done=<name> or log.columns.episode=<name>."
+        )
+    for name in ("obs", "action", "next_obs", "probability", "last", "reward", *_FLAGS):
+        values = getattr(steps, name)
+        if values is None:
+            continue
+        label = {"obs": "observation", "next_obs": "next observation", "last": "episode id"}.get(name, name)
+        if len(values) != count:
+            raise InputError(
+                f"The log has {count:,} rewards but {len(values):,} rows of {label!r}. Give each one row a step."
+            )
+        if name in ("reward", *_FLAGS):
+            if values.size != count:
+                raise InputError(f"{label!r} has shape {values.shape}. Give one number a step.")
+            setattr(steps, name, values.reshape(count))
+
+
+def _refuse(steps: Steps, name: str, values: Array, bad: Array, fix: str, rows: Array | None = None) -> None:
+    """Name the first of the `bad` rows, if there is one. `rows` says where `values` belong in the log."""
+    if bad.any():
+        first = int(bad.argmax())
+        row = np.ravel(values[first])
+        shown = row[np.isfinite(row).argmin()]
+        more = f" and {counted(bad.sum() - 1, 'other step')}" if bad.sum() > 1 else ""
+        place = steps.place(first if rows is None else int(rows[first]))
+        raise InputError(
+            f"The log's {name} hold {'NaN' if np.isnan(shown) else shown} at {place}{more}. {fix}"
+        )
+
+
+def _unusable(values: Array, space: Space | None = None) -> Array:
+    """[N] bool: rows with a value that isn't finite, or isn't one of its Discrete space's."""
+    values = values.reshape(len(values), math.prod(values.shape[1:]))
+    bad = np.zeros(len(values), bool)
+    if values.dtype.kind == "f":
+        for block in blocks(values):
+            if not (finite := np.isfinite(values[block])).all():
+                bad[block] = ~finite.all(axis=1)
+    for column, start, count in categories(space) if space is not None else ():
+        value = values[:, column]
+        bad |= (value < start) | (value >= start + count) | (value != np.floor(value))
+    return bad
+
+
+def _fix_for(space: Space | None = None) -> str:
+    if space is not None and any(categories(space)):
+        return f"Each must be finite and in the space {space}: correct it, or remove the episode."
+    return "Each must be finite, and within float32's range: correct it, or remove the episode."
+
+
+def _check_values(steps: Steps) -> None:
+    for name in _FLAGS:
+        flag = getattr(steps, name)
+        if flag is not None and flag.dtype != bool:
+            _refuse(
+                steps, f"{name} flags", flag, (flag != 0) & (flag != 1), "Use 0 and 1, or False and True."
+            )
+            setattr(steps, name, flag == 1)
+    space = steps.observation_space
+    steps.reward = cast(steps.reward, np.float32)
+    _refuse(steps, "observations", steps.obs, _unusable(steps.obs, space), _fix_for(space))
+    _refuse(steps, "rewards", steps.reward, _unusable(steps.reward), _fix_for())
+
+
+def _action_space(steps: Steps, options: LogOptions) -> spaces.Box | spaces.Discrete:
+    """The declared or inferred action space. Leaves the actions in its shape and type."""
+    action, space = steps.action.reshape(len(steps.action), -1), steps.action_space
+    if space is None:
+        space = _infer_action_space(steps, options)
+    if not isinstance(space, spaces.Box | spaces.Discrete):
+        raise InputError(
+            f"The actions are in a {type(space).__name__} space. Box and Discrete are supported: "
+            "number the combinations as one Discrete action, or store them as a Box."
+        )
+    if action.shape[1] != math.prod(space.shape) or not action.size:
+        raise InputError(
+            f"Each action has {counted(action.shape[1], 'value')}, which doesn't fit the action space {space}. "
+            "Correct the actions or the space; for one-hot actions, log the index."
+        )
+    if isinstance(space, spaces.Box):
+        action = cast(action, np.float32)
+        if options.action_range is not None:
+            space = spaces.Box(options.action_range[0], options.action_range[1], space.shape, np.float32)
+    elif space.n > MAX_ACTIONS:
+        raise InputError(
+            f"The log would have {space.n:,} discrete actions, and the limit is {MAX_ACTIONS:,}. Number them "
+            "from 0, or set log.action_kind=continuous if they are amounts."
+        )
+    _refuse(steps, "actions", action, _unusable(action, space), _fix_for(space))
+    steps.action = action if isinstance(space, spaces.Box) else cast(action[:, 0], np.int64)
+    return space
+
+
+def _infer_action_space(steps: Steps, options: LogOptions) -> Space:
+    action, kind, count = steps.action, options.action_kind, options.n_actions
+    if steps.probability is not None and steps.probability.size > len(action):
+        count = count or steps.probability.shape[-1]
+    is_index = action.size == len(action) and (action.dtype.kind in "biu" or count is not None)
+    if kind == "continuous" or (kind == "auto" and (options.action_range is not None or not is_index)):
+        return spaces.Box(-np.inf, np.inf, action.shape[1:] or (1,), np.float32)
+    space = discrete_space(action, count)
+    if count is None:
+        steps.notes.append(
+            f"The actions are read as {space}, from their values. Set log.n_actions if there are more, "
+            "or log.action_kind=continuous if they are amounts."
+        )
+    return space
+
+
+def _find_successors(steps: Steps, last: Array, terminated: Array, options: LogOptions) -> Array:
+    """Fill in `steps.next_obs`. Returns the rows that need a next observation and have none."""
+    space, unknown = steps.observation_space, last & ~terminated
+    if steps.next_obs is None:
+        check_memory(steps.obs.nbytes, "The next observations")
+        steps.next_obs = np.concatenate([steps.obs[1:], steps.obs[-1:]])
+        steps.next_obs[last] = steps.obs[last]
+        if steps.closing is not None:
+            rows, closing = steps.closing
+            bad = _unusable(closing, space)
+            _refuse(steps, "final observations", closing, bad & ~terminated[rows], _fix_for(space), rows)
+            steps.next_obs[rows[~bad]] = closing[~bad]
+            unknown[rows] = False
+        return unknown
+
+    bad = _unusable(steps.next_obs, space)
+    _refuse(steps, "next observations", steps.next_obs, bad & ~terminated, _fix_for(space))
+    if bad.any():
+        steps.next_obs = np.where(bad[:, None], steps.obs, steps.next_obs)
+        steps.notes.append(
+            f"{counted(bad.sum(), 'terminal step')} with no usable next observation: none is needed."
+        )
+    # A vector environment that resets itself reports the next episode's start as the next observation.
+    cuts = np.flatnonzero(unknown[:-1])
+    unknown = np.zeros_like(last)
+    if options.jumps != "keep" and len(cuts) and np.array_equal(steps.next_obs[cuts], steps.obs[cuts + 1]):
+        sizes = continuity.step_sizes(steps.obs, steps.next_obs, ~last)
+        if np.median(sizes[cuts]) > continuity.UNUSUAL and not continuity.starts_follow_on(steps.obs, last):
+            unknown[cuts] = True
+            unknown[-1] = not terminated[-1] and sizes[-1] > 1
+            steps.notes.append("At time limits, the logged next observation is the next episode's start.")
+    return unknown
+
+
+def _probabilities(steps: Steps, space: spaces.Box | spaces.Discrete) -> Array | None:
+    """Few estimators need these, so bad ones are left out rather than costing the whole log."""
+    if steps.probability is None:
+        return None
+    table = steps.probability.reshape(len(steps.action), -1)
+    if isinstance(space, spaces.Discrete) and table.shape[1] == space.n:
+        table = np.take_along_axis(table, steps.action[:, None] - space.start, axis=1)
+    if table.shape[1] != 1:
+        steps.notes.append(f"Logging probabilities left out: {table.shape[1]} a step don't fit {space}.")
+        return None
+    probability = cast(table[:, 0], np.float64)
+    bad = ~((probability > 0) & (probability < (1.0001 if isinstance(space, spaces.Discrete) else np.inf)))
+    if bad.any():
+        steps.notes.append(
+            f"Logging probabilities left out: {counted(bad.sum(), 'step')} with an impossible one, "
+            f"first {probability[bad.argmax()]} at {steps.place(int(bad.argmax()))}."
+        )
+        return None
+    return probability

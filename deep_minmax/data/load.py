@@ -1,0 +1,107 @@
+"""`load_dataset`: choose the reader, then check what it read."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from gymnasium import spaces
+
+from deep_minmax.data.arrays import read_arrays, read_npz
+from deep_minmax.data.checks import to_transitions, with_encoder
+from deep_minmax.data.options import LogOptions
+from deep_minmax.data.request import Request
+from deep_minmax.data.spaces import Space
+from deep_minmax.data.steps import Steps
+from deep_minmax.data.transitions import Origin, Transitions
+from deep_minmax.errors import InputError
+
+
+def load_dataset(
+    source: Any,
+    *,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    encoder: Any = None,
+    **options: Any,
+) -> Transitions:
+    """Read a log into checked transitions.
+
+    `source` is a Minari id, a path, a MinariDataset, a dataframe, or a mapping of arrays with D4RL's keys.
+    The spaces replace those that the log declares or implies. `encoder` maps a batch of observations to the
+    features that the networks see. `options` are the fields of `LogOptions`.
+    """
+    known = [field.name for field in fields(LogOptions)]
+    if unknown := sorted(set(options) - set(known)):
+        raise InputError(f"load_dataset has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
+    for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+        if space is not None and not isinstance(space, spaces.Space):
+            raise InputError(f"{name} is a {type(space).__name__}. Give a Gymnasium space.")
+    request = Request(LogOptions(**options), observation_space, action_space, encoder is not None)
+    data = (
+        source if isinstance(source, Transitions) else to_transitions(_read(source, request), request.options)
+    )
+    return data if encoder is None else with_encoder(data, encoder)
+
+
+def _is_a(source: Any, module: str, name: str) -> bool:
+    """Without importing the module: if nothing has, `source` can't be one of its objects."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
+
+
+def _read(source: Any, request: Request) -> Steps:
+    # Each reader is imported when it is needed, because their libraries are slow to import.
+    if isinstance(source, Mapping):
+        return read_arrays(source, request, Origin())
+    if _is_a(source, "pandas", "DataFrame"):
+        from deep_minmax.data.tables import read_dataframe
+
+        return read_dataframe(source, request)
+    if _is_a(source, "minari", "MinariDataset"):
+        from deep_minmax.data.minari_logs import read_minari
+
+        return read_minari(source.storage.data_path, request, source.id, source.episode_indices)
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise InputError(
+            f"The dataset is {repr(source)[:60]}. Give a path, a Minari id, a MinariDataset, a dataframe, "
+            "or a mapping of arrays."
+        )
+    path = Path(os.path.expanduser(source))
+    if not os.path.isfile(path) or path.name in ("main_data.hdf5", "metadata.json"):
+        from deep_minmax.data.minari_logs import data_folder, find_by_id, read_minari
+
+        folder = (
+            data_folder(path) if os.path.exists(path) else find_by_id(str(source), request.options.download)
+        )
+        if folder is not None:
+            return read_minari(folder, request, str(source))
+    return _read_file(path, request)
+
+
+def _read_file(path: Path, request: Request) -> Steps:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".parquet", ".pq") or (path.is_dir() and any(path.glob("*.parquet"))):
+        from deep_minmax.data.tables import read_parquet
+
+        return read_parquet(path, request)
+    if not path.is_file():
+        raise InputError(
+            f"{path} is a folder with no Minari dataset (data/metadata.json) and no Parquet files in it. "
+            "Give the dataset's own folder, or a file."
+        )
+    if suffix in (".h5", ".hdf5", ".hdf"):
+        from deep_minmax.data.hdf5 import read_hdf5
+
+        return read_hdf5(path, request)
+    if suffix == ".npz":
+        return read_npz(path, request)
+    if suffix in (".csv", ".tsv", ".txt"):
+        from deep_minmax.data.tables import read_csv
+
+        return read_csv(path, request)
+    raise InputError(
+        f"{path} isn't in a format that is read. Save it as .csv, .tsv, .parquet, .npz, .h5 or .hdf5, or load "
+        "it yourself and pass the dataframe or a mapping of arrays."
+    )
