@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from deep_minmax.assessment.scores import Z95
+from deep_minmax.assessment.scores import Z95, pearson
 
 if TYPE_CHECKING:
     from deep_minmax.result import Estimate, Measured
@@ -81,21 +79,23 @@ def half_width(estimate: Estimate) -> float:
 
 def difference(first: Estimate, second: Estimate) -> Difference:
     """first − second. They share a log, so their sampling errors are paired; the rest are independent."""
-    shared = first.margins.get("sampling", 0.0) * second.margins.get("sampling", 0.0)
-    correlation = _correlation(first.sampling_draws, second.sampling_draws) if math.isfinite(shared) else 0
     variance = half_width(first) ** 2 + half_width(second) ** 2
-    margin = float(np.sqrt(np.maximum(variance - 2 * correlation * shared if correlation else variance, 0)))
+    if len(first.sampling_draws) == len(second.sampling_draws):
+        sizes = first.margins.get("sampling", 0.0) * second.margins.get("sampling", 0.0)
+        covariance = pearson(first.sampling_draws, second.sampling_draws) * sizes
+        variance -= 2 * covariance if math.isfinite(covariance) else 0
+    margin = math.sqrt(abs(variance))  # Rounding may leave it just below zero.
     gap = first.value - second.value
     return Difference(gap, gap - margin, gap + margin)
 
 
 def chance_of_beating(estimate: Estimate, baseline: Measured | None) -> float:
     """P(the policy's value exceeds the baseline's), with both errors taken as normal and independent."""
-    if baseline is None:
+    if baseline is None or estimate.failed:
         return math.nan
     gap = estimate.value - baseline.value
     spread = math.hypot(half_width(estimate) / Z95, baseline.standard_error)
-    return NormalDist().cdf(gap / spread) if spread else float(np.sign(gap) + 1) / 2
+    return NormalDist().cdf(gap / spread) if spread else 0.5 if gap == 0 else float(gap > 0)
 
 
 def interval_held(estimate: Estimate, truth: Measured | None) -> bool | None:
@@ -161,10 +161,3 @@ def _why_none(finished: Sequence[Estimate]) -> str:
 
 def _some(names: Sequence[str], shown: int = 5) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
-
-
-def _correlation(first: Sequence[float], second: Sequence[float]) -> float:
-    """Of paired draws, or 0 where they can't be paired."""
-    if len(first) != len(second) or len(first) < 2 or not np.isfinite([first, second]).all():
-        return 0.0
-    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0

@@ -151,7 +151,7 @@ def _ranking_cells(row: Standing) -> dict[str, str]:
         "Rollouts": measured(row.rollout),
         "Error": BLANK if estimate.failed else number(round(row.error, 6), "+"),
         "Held": {True: "yes", False: "no", None: BLANK}[row.interval_held],
-        "Beats log": BLANK if estimate.failed else percent(row.chance_of_beating_logging),
+        "Beats log": percent(row.chance_of_beating_logging),
         "D4RL score": BLANK if estimate.failed else number(row.normalized_score),
         "Range over seeds": f"{number(min(seeds))} to {number(max(seeds))}" if seeds else BLANK,
         "Minus the choice": f"{number(row.lead.value, '+')} ({span(row.lead)})" if row.lead else BLANK,

@@ -68,7 +68,7 @@ class TensorBoard:
         self, run: Path, step: int, estimate: Estimate, settings: dict[str, Any], final: dict[str, float]
     ) -> None:
         final = {key: value for key, value in final.items() if math.isfinite(value)}
-        summaries = [*hparams(settings, {f"final/{key}": value for key, value in final.items()})]  # type: ignore[misc]
+        summaries = [*hparams(settings, {f"final/{key}": value for key, value in final.items()})]
         summaries.append(_scalars("final", final))
         if estimate.weight_histogram:
             summaries.append(_histogram(f"{estimate.policy}/weights", **estimate.weight_histogram))
@@ -112,6 +112,6 @@ def _histogram(tag: str, edges: list[float], shares: list[float]) -> Any:
 
 def _settings(result: Result, estimate: Estimate) -> dict[str, Any]:
     own = result.config.get("estimators", {}).get(estimate.estimator, {})
-    settings = {"policy": estimate.policy, "estimator": estimate.estimator, "verdict": status(estimate)}
-    settings |= {**own, "gamma": result.gamma, "horizon": result.horizon, "seed": estimate.seed}
+    names = {"policy": estimate.policy, "estimator": estimate.estimator, "verdict": status(estimate)}
+    settings = {**own, **names, "gamma": result.gamma, "horizon": result.horizon, "seed": estimate.seed}
     return {k: v if isinstance(v, int | float) else printable(str(v)) for k, v in settings.items()}

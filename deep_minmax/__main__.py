@@ -1,0 +1,6 @@
+"""`python -m deep_minmax` is the `deep-minmax` command."""
+
+from deep_minmax.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

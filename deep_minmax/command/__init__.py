@@ -1,0 +1,1 @@
+"""The command without Hydra: its settings, run folders and jobs."""

@@ -1,0 +1,161 @@
+"""The jobs. Each imports what it needs, so that none waits for another's libraries."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from deep_minmax.command import folders
+from deep_minmax.command.config import Config
+from deep_minmax.command.outcomes import FAILED
+from deep_minmax.errors import InputError
+from deep_minmax.files import write_atomically
+from deep_minmax.reporting import terminal
+from deep_minmax.result import RESULT_FILE, Result, to_json
+
+
+def run(config: Config) -> int:
+    """Do the config's job, and return the exit status."""
+    jobs = {job.__name__: job for job in (evaluate, collect, inspect, rollout, fqi, report)}
+    return jobs[config.job](config) or 0
+
+
+def evaluate(config: Config) -> int | None:
+    from deep_minmax import evaluation
+    from deep_minmax.command import inputs
+    from deep_minmax.reporting.html import REPORT_FILE, write_report
+    from deep_minmax.reporting.tensorboard import TensorBoard
+
+    data, starts = inputs.log(config), inputs.starts(config)
+    policies = inputs.policies(config, data)
+    fingerprints = inputs.fingerprints(data, policies, starts)
+    with folders.run_folder(config, fingerprints) as folder:
+        if (folder / RESULT_FILE).exists():
+            terminal.say(f"{folder} is already finished. Add overwrite=true to run it afresh.", error=True)
+            result = Result.load(folder)
+        else:
+            terminal.say(
+                f"{len(data):,} transitions in {data.n_episodes:,} episodes. Writing to {folder}", error=True
+            )
+            board = TensorBoard(folder / folders.EVENTS)
+            with terminal.ProgressBar() as bar:
+                result = evaluation.evaluate(
+                    data,
+                    policies,
+                    gamma=config.gamma,
+                    estimators=config.estimators,
+                    rollouts=config.rollouts,
+                    seed=config.seed,
+                    env=inputs.env(config),
+                    starts=starts,
+                    horizon=config.horizon,
+                    intervals=config.intervals,
+                    self_check=config.self_check,
+                    device=config.device,
+                    checkpoints=folder / folders.CHECKPOINTS,
+                    observers=(bar, board),
+                )
+            result = replace(
+                result, config=result.config | {"command": config.plain(), "inputs": fingerprints}
+            )
+            board.finish(result)
+            result.save(folder / RESULT_FILE)  # This marks the run as finished.
+        terminal.print_result(result)
+        terminal.say(f"\nReport: {write_report(result, folder / REPORT_FILE)}")
+    return FAILED if any(estimate.failed for estimate in result.estimates) else None
+
+
+def collect(config: Config) -> None:
+    from deep_minmax.command import inputs
+    from deep_minmax.simulation import collection
+
+    assert config.out
+    policies = inputs.policies(config, inputs.log(config) if config.dataset else None)
+    with terminal.ProgressBar() as bar:
+        path = collection.collect(
+            inputs.env(config),
+            policies,
+            steps=config.collect.steps,
+            out=config.out,
+            noise=config.collect.noise,
+            seed=config.seed,
+            observers=(bar,),
+        )
+    terminal.say(f"Wrote {config.collect.steps:,} transitions to {path}")
+
+
+def inspect(config: Config) -> None:
+    from deep_minmax.command import inputs
+    from deep_minmax.data.summary import summarize
+
+    summary = summarize(inputs.log(config))
+    terminal.print_log(summary)
+    _keep(config, folders.SUMMARY_FILE, summary)
+
+
+def rollout(config: Config) -> int | None:
+    from deep_minmax.command import inputs
+    from deep_minmax.simulation import environments, rollouts
+
+    data, starts = inputs.log(config) if config.dataset else None, inputs.starts(config)
+    env = inputs.env(config) if data is None else environments.simulator_for(data, inputs.env(config))
+    begin: dict[str, Any] = {} if isinstance(starts, str) else {"starts": starts}
+    if data is not None and config.starts == "log":
+        begin = {"starts": data.starts, "reset_seeds": data.origin.episode_seeds}
+    measured, failures = {}, []
+    with terminal.ProgressBar() as bar:
+        for name, policy in inputs.policies(config, data).items():
+            try:
+                measured[name] = rollouts.rollout(
+                    env,
+                    policy,
+                    gamma=config.gamma,
+                    episodes=config.rollouts,
+                    seed=config.seed,
+                    horizon=config.horizon,
+                    observers=(bar,),
+                    **begin,
+                )
+            except InputError as error:
+                failures.append((name, error))
+    if not measured:
+        raise failures[0][1]
+    terminal.print_rollouts(measured)
+    for name, failure in failures:
+        terminal.say(f"{name} failed: {failure}", error=True)
+    _keep(config, folders.ROLLOUTS_FILE, measured)
+    return FAILED if failures else None
+
+
+def fqi(config: Config) -> None:
+    from deep_minmax.command import inputs
+    from deep_minmax.estimators.fqi import fitted_q_iteration
+    from deep_minmax.reporting.tensorboard import TensorBoard
+
+    data = inputs.log(config)
+    with folders.run_folder(config, inputs.fingerprints(data, {})) as folder:
+        file = folder / folders.POLICY_FILE
+        if not file.exists():
+            with terminal.ProgressBar() as bar:
+                fitted_q_iteration(
+                    data,
+                    file,
+                    gamma=config.gamma,
+                    settings=config.fqi,
+                    seed=config.seed,
+                    device=config.device,
+                    observers=(bar, TensorBoard(folder / folders.EVENTS)),
+                )
+    terminal.say(f"The greedy policy is in {file}. Evaluate it before you trust it.")
+
+
+def report(config: Config) -> None:
+    from deep_minmax.command import sweeps
+
+    sweeps.report(config.runs, config.out)
+
+
+def _keep(config: Config, name: str, values: object) -> None:
+    """Jobs that only print also write their numbers when they are given a folder."""
+    if config.out:
+        with folders.run_folder(config, {}) as folder:
+            write_atomically(folder / name, json.dumps(to_json(values), indent=1).encode())
