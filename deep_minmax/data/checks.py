@@ -15,12 +15,11 @@ from deep_minmax.data.limits import check_memory
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.rows import blocks, cast, discrete_space
 from deep_minmax.data.spaces import Array, Space, categories
-from deep_minmax.data.steps import Steps, counted, lengths_of, step_numbers
+from deep_minmax.data.steps import FLAGS, Steps, counted, lengths_of, step_numbers
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.errors import InputError
 
 MAX_ACTIONS = 100_000
-_FLAGS = ("terminated", "truncated", "done")
 
 
 def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
@@ -99,12 +98,12 @@ def _check_shapes(steps: Steps) -> None:
     count = len(steps.reward)
     if count == 0:
         raise InputError(f"The log ({steps.origin.source}) is empty. Give one with at least one transition.")
-    if all(getattr(steps, name) is None for name in (*_FLAGS, "last")):
+    if all(getattr(steps, name) is None for name in (*FLAGS, "last")):
         raise InputError(
             "The log doesn't say where episodes end. Add `terminals` and `timeouts`, `done` or episode ids, "
             "or name the one it has, as in log.columns.done=<name> or log.columns.episode=<name>."
         )
-    for name in ("obs", "action", "next_obs", "probability", "last", "reward", *_FLAGS):
+    for name in ("obs", "action", "next_obs", "probability", "last", "reward", *FLAGS):
         values = getattr(steps, name)
         if values is None:
             continue
@@ -113,7 +112,7 @@ def _check_shapes(steps: Steps) -> None:
             raise InputError(
                 f"The log has {count:,} rewards but {len(values):,} rows of {label!r}. Give each one row a step."
             )
-        if name in ("reward", *_FLAGS):
+        if name in ("reward", *FLAGS):
             if values.size != count:
                 raise InputError(f"{label!r} has shape {values.shape}. Give one number a step.")
             setattr(steps, name, values.reshape(count))
@@ -153,7 +152,7 @@ def _fix_for(space: Space | None = None) -> str:
 
 
 def _check_values(steps: Steps) -> None:
-    for name in _FLAGS:
+    for name in FLAGS:
         flag = getattr(steps, name)
         if flag is not None and flag.dtype != bool:
             _refuse(

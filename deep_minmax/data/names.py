@@ -52,13 +52,6 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:60]) if name != "..." else name for name in shown)
 
 
-def recognises(name: str, options: LogOptions) -> bool:
-    """Whether a header cell could be one of a log's columns."""
-    return any(
-        _matching([name], _patterns(options, role) or []) or _usual([name], role, True) for role in _USUAL
-    )
-
-
 def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> dict[str, list[str]]:
     """Role -> names. With `spread`, a vector may take several: obs_0, obs_1, ..."""
     roles = {}

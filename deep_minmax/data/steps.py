@@ -9,6 +9,8 @@ import numpy as np
 from deep_minmax.data.spaces import Array, Space
 from deep_minmax.data.transitions import Origin
 
+FLAGS = ("terminated", "truncated", "done")
+
 
 @dataclass(eq=False)
 class Steps:
@@ -37,7 +39,8 @@ class Steps:
         flags = [self.terminated, self.truncated, self.done] if self.last is None else [self.last]
         ends = np.flatnonzero(np.any([flag[:row] == 1 for flag in flags if flag is not None], axis=0))
         name = len(ends) if self.episode_names is None else self.episode_names[len(ends)]
-        return f"episode {str(name)!r}, step {row - (ends[-1] + 1 if len(ends) else 0)}".replace("'", "")
+        shown = name if str(name).isdigit() else repr(name)
+        return f"episode {shown}, step {row - (ends[-1] + 1 if len(ends) else 0)}"
 
 
 def last_rows(lengths: Any) -> Array:
