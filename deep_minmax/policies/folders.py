@@ -1,0 +1,86 @@
+"""The policy files in a folder or a glob, and short names that tell them apart."""
+
+import glob
+import mmap
+import os
+import re
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+from deep_minmax.errors import InputError
+from deep_minmax.policies.dope import FIRST_WEIGHT
+from deep_minmax.policies.exported import torch_format
+
+TORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit")
+HDF5_SUFFIXES = (".hdf5", ".h5")
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+def find_policy_files(source: str, trust_code: bool) -> list[Path] | None:
+    """The policies that a folder or a glob holds, in natural order. None if `source` is neither."""
+    source = os.path.expanduser(source)
+    if os.path.isdir(source):
+        matches, asked_for = [source], ""
+    elif (
+        not os.path.exists(source.rpartition(":")[0])
+        and not os.path.exists(source)
+        and glob.has_magic(source)
+    ):
+        matches, asked_for = glob.glob(source, recursive=True), Path(source).suffix.lower()
+    else:
+        return None
+    for folder in list(filter(os.path.isdir, matches)):
+        matches += glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
+    found = []
+    for path in sorted({Path(match) for match in matches if os.path.isfile(match)}, key=_natural_order):
+        suffix = path.suffix.lower()
+        # A pattern that spells out a suffix is the user's choice of that format.
+        if suffix == asked_for and suffix in TORCH_SUFFIXES + HDF5_SUFFIXES + YAML_SUFFIXES:
+            found.append(path)
+        elif suffix in TORCH_SUFFIXES and torch_format(path):
+            if not trust_code:
+                raise InputError(
+                    f"{path} is in a format that can run code, so it isn't loaded unasked from {source}. "
+                    "If you trust these files, give trust_code=true, or a pattern such as "
+                    f"'{path.parent / ('*' + path.suffix)}'. To leave them out, give a pattern for the others."
+                )
+            found.append(path)
+        elif _is_plain_policy(path):
+            found.append(path)
+    if not found:
+        raise InputError(
+            f"No policy was found in {source}. Folders are searched for Stable-Baselines3 .zip, DOPE .pkl, "
+            ".onnx, .safetensors, TorchScript and torch.export files. Name any other policy directly."
+        )
+    return found
+
+
+def _is_plain_policy(path: Path) -> bool:
+    """Damaged files count, so that they are reported instead of missing from a ranking."""
+    suffix = path.suffix.lower()
+    if suffix == ".zip" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return "policy.pth" in archive.namelist()
+    if suffix == ".pkl" and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(FIRST_WEIGHT.encode()) >= 0
+    return suffix in (".zip", ".pkl", ".onnx", ".safetensors")
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def distinct_names(paths: list[Path]) -> list[str]:
+    """The files' stems, or if those collide, the parts of their paths that differ."""
+    if len({path.stem for path in paths}) == len(set(paths)):
+        return [path.stem for path in paths]
+    twins = Counter(path.with_suffix("") for path in set(paths))
+    parts = [
+        (path if twins[path.with_suffix("")] > 1 else path.with_suffix("")).absolute().parts for path in paths
+    ]
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while min(map(len, parts)) > 1 and len({each[end] for each in parts}) == 1:
+            parts = [each[rest] for each in parts]
+    return ["/".join(each) for each in parts]

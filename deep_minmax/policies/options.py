@@ -1,0 +1,36 @@
+"""How policies are loaded. Free of PyTorch, so that the command can check it quickly."""
+
+import math
+from dataclasses import dataclass
+
+from deep_minmax.errors import InputError
+
+CLONE = "clone"  # The source that means the policy cloned from the log.
+NO_STATISTICS = "none"
+
+
+@dataclass(frozen=True)
+class PolicyOptions:
+    """The keywords of `load_policy` and `load_policies`."""
+
+    # None: Stable-Baselines3 agents take their best action, and any other policy is sampled if it is random.
+    deterministic: bool | None = None
+    # Gaussian noise, as a share of the action bound, or the chance of a uniformly random discrete action.
+    noise: float = 0.0
+    # Accept a policy whose actions lie mostly beyond the bounds. They are clipped.
+    clip: bool = False
+    # The file of an agent's VecNormalize statistics, or "none". None: look beside the agent.
+    vecnormalize: str | None = None
+    # Let a folder's TorchScript and torch.export files load, although they can run code.
+    trust_code: bool = False
+
+    def __post_init__(self) -> None:
+        check_noise(self.noise)
+        for name in ("deterministic", "clip", "trust_code"):
+            if getattr(self, name) not in (True, False, None):
+                raise InputError(f"The policy option {name} is {getattr(self, name)!r}. Give true or false.")
+
+
+def check_noise(sigma: float) -> None:
+    if isinstance(sigma, str) or not (math.isfinite(sigma) and sigma >= 0):
+        raise InputError(f"The action noise is {sigma!r}. Give a number that is 0 or more, such as 0.3.")

@@ -1,0 +1,203 @@
+"""Finding the VecNormalize statistics that a Stable-Baselines3 agent was trained with."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from deep_minmax.data.spaces import Array, Space, flatten, leaves
+from deep_minmax.errors import InputError
+from deep_minmax.policies.options import NO_STATISTICS
+from deep_minmax.policies.pickles import Inert, as_array, read_pickle
+
+FIX = (
+    "Give vecnormalize=<the file that VecNormalize.save wrote>, "
+    f"or vecnormalize={NO_STATISTICS} if its observations were not normalised."
+)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Moments by the key of a Dict observation, or under None for a plain one."""
+
+    moments: dict[str | None, tuple[Tensor, Tensor]]  # Mean and standard deviation.
+    clip: float
+    last_raw: Any = None  # The observation that the wrapper saw last.
+
+    def __call__(self, obs: Any) -> Any:
+        if isinstance(obs, dict):
+            return {key: self._standardise(key, value) for key, value in obs.items()}
+        return self._standardise(None, obs)
+
+    def _standardise(self, key: str | None, value: Any) -> Tensor:
+        if key not in self.moments:
+            return torch.as_tensor(value)
+        mean, deviation = self.moments[key]
+        return ((torch.as_tensor(value) - mean) / deviation).clamp_(-self.clip, self.clip).float()
+
+    def fits(self, space: Space) -> bool:
+        parts: dict[Any, Space] = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+        return all(key in parts and parts[key].shape == mean.shape for key, (mean, _) in self.moments.items())
+
+
+def as_observation(value: Any) -> Any:
+    """An array or a dict of arrays, whether live or from a pickle."""
+    if isinstance(value, dict):
+        return {key: as_observation(part) for key, part in value.items()}
+    return as_array(value) if isinstance(value, Inert) else value
+
+
+def statistics_of(wrapper: Any) -> Statistics:
+    """From a VecNormalize, live or as `read_pickle` gives it."""
+
+    def fields(thing: Any) -> dict[str, Any]:
+        return dict(thing.state if isinstance(thing, Inert) else vars(thing))
+
+    state, moments = fields(wrapper), {}
+    if state["norm_obs"]:
+        running = state["obs_rms"] if isinstance(state["obs_rms"], dict) else {None: state["obs_rms"]}
+        for key, each in running.items():
+            mean, variance = (torch.tensor(as_observation(fields(each)[name])) for name in ("mean", "var"))
+            moments[key] = mean, (variance + float(as_observation(state["epsilon"]))).sqrt()
+    return Statistics(moments, float(as_observation(state["clip_obs"])), as_observation(state.get("old_obs")))
+
+
+@dataclass(frozen=True)
+class Traces:
+    """The two observations that an agent saves. They are the only sign in it of a VecNormalize."""
+
+    space: Space
+    seen: Any  # `_last_obs`: what the network was given last.
+    original: Any  # `_last_original_obs`.
+    off_policy: bool
+
+    def was_normalised(self) -> bool | None:
+        """None where the traces can't tell."""
+        if not self.off_policy and self.original is not None:
+            return True
+        if self.seen is None:
+            return None
+        if self.original is None:
+            return False
+        # Off-policy agents always keep an original: the same observation before it was normalised,
+        # or, with no wrapper, the one before it.
+        seen, original = self._rows(self.seen), self._rows(self.original)
+        if np.array_equal(seen, original):
+            return False
+        if seen.dtype != original.dtype or (self._beyond_bounds(seen) and not self._beyond_bounds(original)):
+            return True
+        if len(seen) >= 3:  # Across parallel environments, normalising is one straight line per column.
+            with np.errstate(all="ignore"):
+                lines = [np.corrcoef(pair)[0, 1] for pair in zip(seen.T, original.T, strict=True)]
+            slopes_differ = not np.allclose(seen.std(0), original.std(0), rtol=0.2)
+            return True if slopes_differ and all(line > 1 - 1e-9 for line in lines) else None
+        return None
+
+    def stands_out_from(self, rows: Array) -> bool:
+        """Whether the network's last input is far from a log which the original observation fits."""
+        if self.seen is None or self.original is None:
+            return False
+        low, high = rows.min(0).astype(float), rows.max(0).astype(float)
+
+        def excess(obs: Any) -> float:
+            """How far outside the log's range, in widths of that range."""
+            flat, varies = self._rows(obs), high > low
+            return float(
+                (np.maximum(low - flat, flat - high)[:, varies] / (high - low)[varies]).max(initial=0)
+            )
+
+        return excess(self.seen) > 1 and excess(self.original) < 0.1
+
+    def gap(self, statistics: Statistics | None) -> float:
+        """How far the statistics are from giving the network's last input."""
+        raw = self.original if self.off_policy or statistics is None else statistics.last_raw
+        if raw is None or self.seen is None or not len(raw):
+            return np.inf
+        expected, seen = self._rows(statistics(raw) if statistics else raw), self._rows(self.seen)
+        return float(np.abs(expected - seen).max()) if expected.shape == seen.shape else np.inf
+
+    def _rows(self, obs: Any) -> Array:
+        return flatten(self.space, obs)
+
+    def _beyond_bounds(self, rows: Array) -> bool:
+        parts = list(leaves(self.space))
+        low = np.concatenate(
+            [np.broadcast_to(getattr(p, "low", -np.inf), p.shape or ()).ravel() for p in parts]
+        )
+        high = np.concatenate(
+            [np.broadcast_to(getattr(p, "high", np.inf), p.shape or ()).ravel() for p in parts]
+        )
+        return bool(((rows < low - 1e-5) | (rows > high + 1e-5)).any())
+
+
+def find_statistics(agent: Path | None, traces: Traces, choice: str | None) -> Statistics | None:
+    """The statistics for the agent saved at `agent`, or None if it needs none. Doubt is an error."""
+    if choice is not None:
+        return (
+            None if str(choice).lower() == NO_STATISTICS else _read(Path(choice).expanduser(), traces.space)
+        )
+    needed = traces.was_normalised()
+    label, nearby = str(agent or "This agent"), []
+    if agent is not None:
+        if own := next(filter(_holds_statistics, _named_after(agent)), None):
+            return _read(own, traces.space)
+        if needed is not False:
+            nearby = _unclaimed(agent.parent)
+        found = [each for each in map(_read, nearby) if each.fits(traces.space)]
+        if proven := [each for each in found if traces.gap(each) < 1e-4]:
+            return proven[0]
+        # With no wrapper, an off-policy agent's traces are closer together than statistics bring them.
+        if needed is None and all(traces.gap(None) < traces.gap(each) for each in found):
+            return None
+        if len(found) == 1 and len(list(agent.parent.glob("*.zip"))) == 1:
+            return found[0]
+    if nearby:
+        names = ", ".join(path.name for path in nearby)
+        raise InputError(f"{label} may need VecNormalize statistics, but nothing ties it to {names}. {FIX}")
+    if needed:
+        raise InputError(f"{label} was trained with VecNormalize, and its statistics were not found. {FIX}")
+    return None
+
+
+def _named_after(agent: Path) -> list[Path]:
+    folder, stem = agent.parent, agent.stem
+    names = [
+        re.sub(r"(\d+_steps)$", r"vecnormalize_\1", stem) + ".pkl"
+    ]  # CheckpointCallback, or `<stem>.pkl`.
+    for word in ("vecnormalize", "vec_normalize"):
+        names += [f"{stem}/{word}.pkl", f"{stem}_{word}.pkl", f"{word}_{stem}.pkl"]
+    # The zoo keeps one file for a whole run, in a folder named after the environment.
+    if stem == "best_model" or re.fullmatch(r"rl_model_\d+_steps", stem):
+        shared = list(folder.glob("*/vecnormalize.pkl"))
+        if len(shared) == 1 and re.fullmatch(
+            re.escape(shared[0].parent.name) + r"_\d+", folder.absolute().name
+        ):
+            names.append(str(shared[0].relative_to(folder)))
+    return [folder / name for name in names]
+
+
+def _unclaimed(folder: Path) -> list[Path]:
+    claimed = {path for agent in folder.glob("*.zip") for path in _named_after(agent)}
+    return [path for path in sorted(folder.glob("*.pkl")) if path not in claimed and _holds_statistics(path)]
+
+
+def _holds_statistics(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:  # Only the head, since replay buffers are pickles too.
+        return b"VecNormalize" in file.read(256) or "vecnormalize" in path.name.replace("_", "").lower()
+
+
+def _read(path: Path, space: Space | None = None) -> Statistics:
+    try:
+        statistics = statistics_of(read_pickle(path.read_bytes()))
+    except Exception as error:
+        raise InputError(f"{path} can't be read as VecNormalize statistics ({error!r}). {FIX}") from error
+    if space is not None and not statistics.fits(space):
+        raise InputError(f"The statistics in {path} are not for the agent's observations, {space}. {FIX}")
+    return statistics
