@@ -28,7 +28,7 @@ from deep_minmax.progress import Observer
 from deep_minmax.randomness import derive_seed, seeded
 from deep_minmax.simulation.environments import EnvSource, check_count, opened
 from deep_minmax.simulation.episodes import PILOT_EPISODES, Simulator, simulating
-from deep_minmax.simulation.stepping import Start, trace
+from deep_minmax.simulation.stepping import Start, make_registered, trace
 
 WAVE_NUMBERS = 50_000_000  # Roughly the most observed numbers to hold in memory at once.
 
@@ -46,7 +46,7 @@ def collect(
 ) -> Path:
     """Write exactly `steps` transitions to the new folder `out`, in equal shares for each policy and noise.
 
-    `policies` is anything that `load_policies` takes. The last episode of a share is cut short, as a truncation.
+    `policies` is anything that `load_policies` takes. A share's last episode is cut short, as a truncation.
     """
     check_count("steps", steps)
     out, observers = Path(out).expanduser().absolute(), tuple(observers)
@@ -58,6 +58,7 @@ def collect(
             f"{steps} steps can't be shared among {len(named)} policies at {len(levels)} noise levels. "
             "Give at least one of each, and a step for every pair."
         )
+    spec = _faithful_spec(env)
     # Apart from the rollouts' seeds, so that a log and its check are independent.
     starts = (Start(derive_seed("logged episode", int(seed), episode)) for episode in count())
     with simulating(env, derive_seed("collect", int(seed)), workers) as simulator:
@@ -71,7 +72,7 @@ def collect(
                 draft / "data",
                 simulator.env.observation_space,
                 simulator.action_space,
-                _faithful_spec(env),
+                spec,
                 jpeg_encoding=False,
             )
             done = 0
@@ -96,7 +97,7 @@ def collect(
 def _waves(
     simulator: Simulator, policy: BoundPolicy, starts: Iterator[Start], share: int, exact: bool
 ) -> Iterator[list[EpisodeBuffer]]:
-    """Episodes of `share` steps in all, kept in the order they began: first to finish would favour short ones."""
+    """Episodes of `share` steps in all, in the order they began: first to finish would favour short ones."""
     space, played, left = simulator.env.observation_space, 0, share
     while left:
         size = PILOT_EPISODES if simulator.time_limit else 1
@@ -151,7 +152,7 @@ def _faithful_spec(env: EnvSource) -> EnvSpec | None:
         spec = EnvSpec.from_json(instance.spec.to_json()) if instance.spec else None
         with seeded(0):
             expected = trace(instance)
-        with seeded(0), gym.make(spec or "") as rebuilt:
+        with seeded(0), make_registered(spec or "", {}) as rebuilt:
             return spec if trace(rebuilt) == expected else None
     return None
 
@@ -170,7 +171,7 @@ def _refuse_overwrite(out: Path) -> None:
 
 @contextmanager
 def _drafting(out: Path) -> Iterator[Path]:
-    """A hidden folder that becomes `out` in one step, once it is whole. Minari doesn't list hidden folders."""
+    """A hidden folder that becomes `out` in one step, once it is whole. Minari lists no hidden folders."""
     draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         draft.mkdir(parents=True)

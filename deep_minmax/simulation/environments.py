@@ -17,7 +17,7 @@ from deep_minmax.data.spaces import Array, Space, flatten
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.errors import InputError
 from deep_minmax.randomness import derive_seed, seeded
-from deep_minmax.simulation.stepping import Env, stack, trace
+from deep_minmax.simulation.stepping import Env, build, make_registered, stack, trace
 
 # A registered id, {"id": ..., **kwargs}, a function that makes an environment, or an environment.
 EnvSource = str | Mapping[str, Any] | Callable[[], Env] | Env
@@ -50,11 +50,11 @@ def factory_for(env: EnvSource) -> Callable[[], Env] | Env:
     if isinstance(env, Mapping):
         if not isinstance(env.get("id"), str):
             raise InputError('An environment with arguments needs its id: {"id": "Pendulum-v1", "g": 9.8}.')
-        make = partial(gym.make, **{"disable_env_checker": True, **env})
+        kwargs = {key: value for key, value in env.items() if key != "id"}
         # Workers lack the registrations made in this process, so they get the spec itself.
-        return partial(make, id=gym.registry.get(env["id"], env["id"]))
+        return partial(make_registered, gym.registry.get(env["id"]) or env["id"], kwargs)
     if callable(env) and not isinstance(env, gym.Env):
-        first, second = env(), env()
+        first, second = env(), build(env)
         if not isinstance(first, gym.Env):
             raise InputError(f"The env function returned {type(first).__name__}. Return a gymnasium.Env.")
         if first.unwrapped is not second.unwrapped:
@@ -97,7 +97,7 @@ def opened(env: EnvSource) -> Iterator[Env]:
     """One environment, closed afterwards unless it is the user's own."""
     with blaming_environment("to start"):
         make = factory_for(env)
-        instance = make if isinstance(make, gym.Env) else make()
+        instance = make if isinstance(make, gym.Env) else build(make)
     try:
         yield instance
     finally:

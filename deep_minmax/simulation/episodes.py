@@ -1,7 +1,7 @@
 """Playing episodes side by side, for rollouts and for the collector.
 
-The policy always runs here, on all live episodes at once; workers only step environments. So a policy is never
-pickled, and the number of workers can't change a result.
+The policy always runs here, on all live episodes at once; workers only step environments. So a policy is
+never pickled, and the number of workers can't change a result.
 """
 
 import os
@@ -115,7 +115,7 @@ class Simulator:
             return
 
     def _spread(self, method: str, slots: Array, arguments: Array) -> tuple[list[Any], Array]:
-        """Call a Group method on each slot's owner. Gives the replies, and the order that sorts their rows."""
+        """Call a Group method on each slot's owner. Gives the replies, and the order that sorts them."""
         owners = slots % (len(self._workers) + 1)
         here, *away = (np.flatnonzero(owners == owner) for owner in range(len(self._workers) + 1))
         busy = [(worker, share) for worker, share in zip(self._workers, away, strict=True) if len(share)]

@@ -99,7 +99,7 @@ class FiniteMDP:
                 paid[state, action, next_state] += probability * reward
                 ends[state, action, next_state] |= terminated
         reward = np.divide(paid, transition, out=np.zeros(shape), where=transition > 0)
-        return cls(transition, reward, base.initial_state_distrib, ends.any((0, 1)))
+        return cls(transition, reward, base.initial_state_distrib, np.asarray(ends.any((0, 1))))
 
     @property
     def n_states(self) -> int:

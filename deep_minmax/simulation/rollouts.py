@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -60,8 +61,8 @@ def rollout(
             starts = _checked_starts(starts, reset_seeds, width(simulator.env.observation_space))
             order = np.random.default_rng(derive_seed("starts", int(seed))).permutation(len(starts))
             plan = [
-                _start_at(simulator, starts[row], start, None if reset_seeds is None else reset_seeds[row])
-                for start, row in zip(plan, np.resize(order, episodes), strict=True)
+                start_at(simulator, starts[row], start, None if reset_seeds is None else reset_seeds[row])
+                for start, row in zip(plan, np.resize(order, episodes).tolist(), strict=True)
             ]
         returns, done, steps, reported = np.zeros(episodes), 0, 0, -1
         while done < episodes:
@@ -105,15 +106,13 @@ def _checked_starts(starts: Array, reset_seeds: Sequence[int] | None, columns: i
     return rows
 
 
-def _start_at(simulator: Simulator, row: Array, fresh: Start, logged_seed: int | None) -> Start:
-    """A way to begin at `row`, tried here and checked against the observation."""
+def start_at(simulator: Simulator, row: Array, fresh: Start, logged_seed: int | None) -> Start:
+    """A way to begin at `row`. It is tried on `simulator.env`, and checked against the observation."""
     env = simulator.env
 
     def begin(start: Start) -> Array:
-        if not simulator.uses_global_randomness:
-            return as_rows(env.observation_space, [start.begin(env)])[0]
-        with seeded(start.seed):
-            return as_rows(env.observation_space, [start.begin(env)])[0]
+        with seeded(start.seed) if simulator.uses_global_randomness else nullcontext():
+            return as_rows(env.observation_space, [start.begin(env)]).ravel()
 
     def same(seen: Any, wanted: Array) -> bool:
         return np.size(seen) == len(wanted) and np.allclose(seen, wanted, SAME_OBSERVATION, SAME_OBSERVATION)

@@ -3,6 +3,7 @@
 Workers import this module, so it stays free of PyTorch, which would triple their start-up.
 """
 
+import logging
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 Env = gym.Env[Any, Any]
@@ -35,6 +37,24 @@ class Start(NamedTuple):
         return observation if self.place is None else self.place(env)
 
 
+def build(make: Callable[[], Env]) -> Env:
+    """MuJoCo would print a model's warnings for every copy, and leave a file of them behind."""
+    if not (mujoco := sys.modules.get("mujoco")):
+        return make()
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(logging.getLogger(__name__).debug)
+    try:
+        return make()
+    finally:
+        mujoco.set_mju_user_warning(handler)
+
+
+def make_registered(spec: EnvSpec | str, kwargs: dict[str, Any]) -> Env:
+    if isinstance(spec, EnvSpec) and isinstance(spec.entry_point, str):
+        load_env_creator(spec.entry_point)  # Imports the simulator, for `build` to find.
+    return build(lambda: gym.make(spec, **{"disable_env_checker": True, **kwargs}))
+
+
 def layers(env: Env) -> Iterator[Env]:
     """The wrappers from the outside in, then the environment itself."""
     yield env
@@ -44,13 +64,14 @@ def layers(env: Env) -> Iterator[Env]:
 
 def stack(space: gym.Space[Any], observations: Sequence[Any]) -> Any:
     """Observations as one batch, in the space's structure."""
-    return concatenate(space, observations, create_empty_array(space, len(observations), np.empty))
+    batch: Any = create_empty_array(space, len(observations), np.empty)
+    return concatenate(space, observations, batch)
 
 
 def trace(env: Env) -> list[Any]:
     """A short seeded run. A copy of the environment is trusted only if it gives the same."""
     env.action_space.seed(0)
-    seen = [gym.spaces.flatten(env.observation_space, env.reset(seed=0)[0])]
+    seen: list[Any] = [gym.spaces.flatten(env.observation_space, env.reset(seed=0)[0])]
     for _ in range(TRACE_STEPS):
         observation, reward, terminated, truncated, _ = env.step(env.action_space.sample())
         seen += [gym.spaces.flatten(env.observation_space, observation), reward]
@@ -69,7 +90,7 @@ class Group:
 
     def env(self, slot: int) -> Env:
         if slot not in self.envs:
-            self.envs[slot] = self.make()
+            self.envs[slot] = build(self.make)
             # The caller counts steps: rollouts go on past the limit, and outer wrappers must not see it.
             for layer in layers(self.envs[slot]):
                 if isinstance(layer, gym.wrappers.TimeLimit):
@@ -143,7 +164,7 @@ def serve() -> None:
             while True:
                 method, *arguments = pickle.load(sys.stdin.buffer)
                 try:
-                    reply = getattr(group, method)(*arguments), None
+                    reply: tuple[Any, str | None] = getattr(group, method)(*arguments), None
                 except Exception as error:
                     reply = None, f"{type(error).__name__}: {error}"
                 pickle.dump(reply, replies)

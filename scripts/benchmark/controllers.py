@@ -14,7 +14,7 @@ Controller = Callable[[Tensor], Tensor]
 
 
 class NoisyPendulum(PendulumEnv):
-    """Each step also kicks the angular velocity, by about as much as the full torque does."""
+    """Each step also kicks the angular velocity, by about two thirds of what the full torque does."""
 
     def step(self, action: Any) -> Any:
         _, *outcome = super().step(action)
@@ -45,7 +45,7 @@ def _reach(obs: Tensor, stiffness: float, damping: float) -> Tensor:
 # Acrobot's last two observations are the joints' speeds, and actions 0, 1 and 2 are torques -1, 0 and 1.
 ACROBOT: dict[str, Controller] = {
     "against_shoulder": lambda obs: 2 * (obs[:, 4] < 0).long(),
-    "with_elbow": lambda obs: 2 * (obs[:, 5] > 0).long(),
+    "speed_limited": lambda obs: 1 + (obs[:, 5].sign() * (obs[:, 5].abs() < 3)).long(),
     "one_sided": lambda obs: 1 + (obs[:, 4] < 0).long(),
 }
 MOUNTAIN_CAR: dict[str, Controller] = {

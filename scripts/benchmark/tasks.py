@@ -1,6 +1,6 @@
 """The accuracy suite: logs, policies and true values, built on first use and cached.
 
-python -m scripts.benchmark.tasks --agents AGENTS --datasets DATASETS [--logs] [--truth] [--workers N] [TASK ...]
+python -m scripts.benchmark.tasks --agents DIR --datasets DIR [--logs] [--truth] [--workers N] [TASK ...]
 """
 
 import argparse
