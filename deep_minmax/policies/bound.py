@@ -177,7 +177,8 @@ def _probe(
     else:
         bound = replace(bound, gives_distribution=True, draws_inside=draws_inside)
     # The median of a Distribution's draws: noise is expected to cross the bounds.
-    return replace(bound, notes=_check_bounds(bound, choice.sample(15).median(0).values))
+    typical = choice.sample(15).contiguous().median(0).values  # median misreads an expanded tensor.
+    return replace(bound, notes=_check_bounds(bound, typical))
 
 
 def _generator_states() -> bytes:

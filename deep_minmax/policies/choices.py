@@ -18,7 +18,8 @@ ActionSpace = spaces.Box | spaces.Discrete
 
 def bounds(space: spaces.Box) -> tuple[Tensor, Tensor]:
     """Flat float32 bounds. [A], [A]."""
-    return torch.tensor(space.low).float().flatten(), torch.tensor(space.high).float().flatten()
+    low, high = (torch.from_numpy(edge.astype(np.float32).ravel()) for edge in (space.low, space.high))
+    return low, high
 
 
 @dataclass
@@ -164,7 +165,7 @@ def _checked(draws: Tensor, space: ActionSpace, count: int) -> Tensor:
                 "If it was made for this environment, return floats."
             )
         draws = draws.float()
-    if draws.is_complex() or not draws.isfinite().all():
+    if draws.is_floating_point() and not np.isfinite(draws.float().numpy()).all():
         raise InputError("returns NaN or infinite actions. Check its weights and its arithmetic.")
     if isinstance(space, spaces.Box):
         return draws.reshape(len(draws), count, size)

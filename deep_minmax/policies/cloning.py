@@ -42,9 +42,8 @@ class Mixture(Distribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         chosen = torch.arange(self.batch_shape[0]), self.weights.sample(torch.Size(sample_shape))
-        return self.parts.confine(
-            torch.normal(self.parts.normal.loc[chosen], self.parts.normal.scale[chosen])
-        )
+        draws = torch.normal(self.parts.normal.loc[chosen], self.parts.normal.scale[chosen])
+        return draws.clamp(self.parts.low, self.parts.high)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return torch.logsumexp(self.weights.logits + self.parts.log_prob(value.unsqueeze(-2)).sum(-1), -1)
@@ -55,7 +54,8 @@ class Clone(nn.Module):
         super().__init__()
         # Only the log's way of making features is kept, so that the policy is light to pickle.
         arrays = {each.name: getattr(data, each.name) for each in fields(data)}
-        self.log = replace(data, **{k: v[:1].copy() for k, v in arrays.items() if isinstance(v, np.ndarray)})
+        cut: dict[str, Any] = {k: v[:1].copy() for k, v in arrays.items() if isinstance(v, np.ndarray)}
+        self.log = replace(data, **cut)
         self.action_space = space = data.action_space
         self.centre, spread = features.mean(0), features.std(0, correction=0)
         self.spread = spread.where(spread > 1e-12 * self.centre.abs(), 1.0)
@@ -92,8 +92,12 @@ class Clone(nn.Module):
         )
 
 
-def clone_logging_policy(data: Transitions, seed: int = 0) -> Clone:
-    """Fit the log's actions by maximum likelihood, keeping the weights that do best on held-out rows."""
+def clone_logging_policy(data: Transitions, seed: int = 0, gamma: float = 1.0) -> Clone:
+    """Fit the log's actions by maximum likelihood, keeping the weights that do best on held-out rows.
+
+    Rows count by `gamma` to the power of their step. Where a log mixes policies, that is the weighting
+    whose clone has the log's return at that discount.
+    """
     with seeded(seed), torch.enable_grad():
         rows = torch.randperm(len(data))[
             : min(STEPS * BATCH, max(MAX_NUMBERS // data.obs.shape[1], 4096))
@@ -108,19 +112,22 @@ def clone_logging_policy(data: Transitions, seed: int = 0) -> Clone:
         inputs, n_held = clone.standardise(features), min(len(rows) // 10, 4096)
         held = slice(n_held or None)  # A log of a few rows has none to spare.
 
-        def loss(index: Tensor | slice) -> Tensor:
-            return -clone.law(inputs[index]).log_prob(actions[index]).mean()
+        weight = torch.tensor(gamma ** data.step[rows]).double() + 1e-3  # Late states keep a little say.
+        batches = n_held + torch.multinomial(weight[n_held:], STEPS * BATCH, replacement=True).view(STEPS, -1)
+
+        def losses(index: Tensor | slice) -> Tensor:
+            return -clone.law(inputs[index]).log_prob(actions[index])
 
         optimizer = torch.optim.Adam(clone.parameters(), LEARNING_RATE, fused=True)
         best_loss, best_step, best = np.inf, 0, copy.deepcopy(clone.state_dict())
         for step in range(1, STEPS + 1):
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / STEPS)
             optimizer.zero_grad()
-            loss(torch.randint(n_held, len(rows), (BATCH,))).backward()
+            losses(batches[step - 1]).mean().backward()
             nn.utils.clip_grad_norm_(clone.parameters(), 1.0, foreach=True)
             optimizer.step()
             if step % CHECK_EVERY == 0:
-                if (held_loss := loss(held).item()) < best_loss:
+                if (held_loss := (weight[held] * losses(held)).sum().item()) < best_loss:
                     best_loss, best_step, best = held_loss, step, copy.deepcopy(clone.state_dict())
                 elif step - best_step >= PATIENCE * CHECK_EVERY and step * BATCH > 10 * len(rows):
                     break  # It has begun to memorise a small log.

@@ -21,23 +21,25 @@ class BoundedNormal(Distribution):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.normal})"
 
-    def confine(self, draws: Tensor) -> Tensor:
+    @staticmethod
+    def confine(draws: Tensor, low: Tensor, high: Tensor) -> Tensor:
         raise NotImplementedError
 
     @property
     def mode(self) -> Tensor:
         """The action without noise."""
-        return self.confine(self.normal.loc)
+        return self.confine(self.normal.loc, self.low, self.high)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.confine(self.normal.rsample(torch.Size(sample_shape)))
+        return self.confine(self.normal.rsample(torch.Size(sample_shape)), self.low, self.high)
 
 
 class ClippedNormal(BoundedNormal):
     """It has a density between the bounds, and each tail's whole mass on its bound."""
 
-    def confine(self, draws: Tensor) -> Tensor:
-        return draws.clamp(self.low, self.high)
+    @staticmethod
+    def confine(draws: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        return draws.clamp(low, high)
 
     def log_prob(self, value: Tensor) -> Tensor:
         score = (value - self.normal.loc) / self.normal.scale
@@ -49,8 +51,9 @@ class ClippedNormal(BoundedNormal):
 class TanhNormal(BoundedNormal):
     """tanh of the draw, stretched from [-1, 1] to the bounds."""
 
-    def confine(self, draws: Tensor) -> Tensor:
-        return self.low + (draws.tanh() + 1) * (self.high - self.low) / 2
+    @staticmethod
+    def confine(draws: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        return torch.lerp(low, high, (2 * draws).sigmoid())  # sigmoid(2x) = (tanh(x) + 1) / 2.
 
     def log_prob(self, value: Tensor) -> Tensor:
         half = (self.high - self.low) / 2

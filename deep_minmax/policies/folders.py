@@ -43,7 +43,7 @@ def find_policy_files(source: str, trust_code: bool) -> list[Path] | None:
                 raise InputError(
                     f"{path} is in a format that can run code, so it isn't loaded unasked from {source}. "
                     "If you trust these files, give trust_code=true, or a pattern such as "
-                    f"'{path.parent / ('*' + path.suffix)}'. To leave them out, give a pattern for the others."
+                    f"'{path.parent / ('*' + path.suffix)}'. Or give a pattern that leaves them out."
                 )
             found.append(path)
         elif _is_plain_policy(path):

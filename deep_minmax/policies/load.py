@@ -59,7 +59,7 @@ def load_policy(source: Any, *, data: Transitions | None = None, **options: Any)
     if isinstance(source, str) and source == CLONE:
         if data is None:
             raise InputError(f"The policy '{CLONE}' is fitted to a log. Give the log as data=.")
-        policy = clone_logging_policy(data)
+        policy: Any = clone_logging_policy(data)
     elif is_named:
         policy = _load_named(os.path.expanduser(source), settings)
     else:
@@ -116,7 +116,7 @@ def _listed(sources: Any, options: dict[str, Any]) -> list[tuple[str, Any, dict[
         listed = []
         for key, source in sources.items():
             inner = _listed(source, options)
-            listed += [(str(key) if len(inner) == 1 else f"{key}/{name}", *rest) for name, *rest in inner]
+            listed += [(f"{key}/{name}" if inner[1:] else str(key), each, own) for name, each, own in inner]
         return listed
     singles = list(_expanded(sources, options))
     names = iter(distinct_names([source for source, _ in singles if isinstance(source, Path)]))
@@ -130,7 +130,8 @@ def _expanded(source: Any, options: dict[str, Any]) -> Iterator[tuple[Any, dict[
     elif isinstance(source, str | os.PathLike) and source != CLONE:
         text = os.path.expanduser(source)
         files = find_policy_files(text, _settings(options).trust_code)
-        yield from ((each, options) for each in files or [Path(text) if os.path.isfile(text) else text])
+        singles: Sequence[Path | str] = files or [Path(text) if os.path.isfile(text) else text]
+        yield from ((each, options) for each in singles)
     elif isinstance(source, Sequence) and not isinstance(source, str | bytes):
         for each in source:
             yield from _expanded(each, options)
@@ -144,8 +145,8 @@ def _name(source: Any) -> str:
         return Path(home or name).stem if home.endswith(".onnx") or not home else name
     if _is_target(source):
         return str(source["_target_"]).rpartition(".")[2]
-    name = getattr(source, "__name__", getattr(source, "name", None))
-    return name if isinstance(name, str) and name != "<lambda>" else "policy"
+    own = getattr(source, "__name__", getattr(source, "name", None))
+    return own if isinstance(own, str) and own != "<lambda>" else "policy"
 
 
 def _load_named(text: str, options: PolicyOptions) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from deep_minmax.policies.choices import ActionSpace, bounds
@@ -53,7 +54,7 @@ class Actor(nn.Module):
         super().__init__()
         self.body, self.head, self.scale = body, head, scale
         self.squash, self.action_space = squash, action_space
-        self.limits = bounds(action_space) if hasattr(action_space, "low") else None
+        self.limits = bounds(action_space) if isinstance(action_space, spaces.Box) else None
         self.eval()
 
     def forward(self, obs: Any) -> Any:
@@ -64,9 +65,9 @@ class Actor(nn.Module):
                 raise ValueError("its scores are NaN")
             return output.argmax(1) if self.scale is None else torch.distributions.Categorical(logits=output)
         family = TanhNormal if self.squash else ClippedNormal
-        scale = output if self.scale is None else self.scale(hidden)  # The mode ignores the scale.
-        law = family(output, scale, self.limits[0].to(output), self.limits[1].to(output))
-        return law.mode if self.scale is None else law
+        if self.scale is None:
+            return family.confine(output, *self.limits)
+        return family(output, self.scale(hidden), *self.limits)
 
 
 class AsFloat(nn.Module):

@@ -136,7 +136,7 @@ class Agent(Actor):
             same_keys = list(getattr(observation_space, "spaces", ())) == list(
                 getattr(self.doubt.space, "spaces", ())
             )
-            if same_keys and self.doubt.stands_out_from(rows):
+            if same_keys and self.doubt.looks_normalised_beside(rows[:: len(rows) // 50_000 + 1]):
                 raise InputError(
                     f"seems to have been trained with VecNormalize, whose statistics are missing. {FIX}"
                 )

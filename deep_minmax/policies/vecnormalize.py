@@ -98,20 +98,29 @@ class Traces:
             return True if slopes_differ and all(line > 1 - 1e-9 for line in lines) else None
         return None
 
-    def stands_out_from(self, rows: Array) -> bool:
-        """Whether the network's last input is far from a log which the original observation fits."""
-        if self.seen is None or self.original is None:
+    def looks_normalised_beside(self, rows: Array) -> bool:
+        """Whether a log shows the network's last input to be no raw observation. It errs towards no."""
+        varies = (rows != rows[0]).any(0)
+        # A few rows could miss the start states, which would then look far from the log.
+        if self.seen is None or self.original is None or len(rows) < 200 or not varies.any():
             return False
-        low, high = rows.min(0).astype(float), rows.max(0).astype(float)
+        log, seen, original = (
+            each[:, varies].astype(float) for each in (rows, self._rows(self.seen), self._rows(self.original))
+        )
+        low, high, deviation = log.min(0), log.max(0), log.std(0)
 
-        def excess(obs: Any) -> float:
+        def excess(obs: Array) -> float:
             """How far outside the log's range, in widths of that range."""
-            flat, varies = self._rows(obs), high > low
-            return float(
-                (np.maximum(low - flat, flat - high)[:, varies] / (high - low)[varies]).max(initial=0)
-            )
+            return float((np.maximum(low - obs, obs - high) / (high - low)).max())
 
-        return excess(self.seen) > 1 and excess(self.original) < 0.1
+        def distance(candidates: Array) -> float:
+            return float(np.linalg.norm((candidates - seen[0]) / deviation, axis=1).min())
+
+        if excess(seen) > 1 and excess(original) < 0.1:
+            return True
+        # Raw, it would follow the original or be a start, which the log has.
+        standardised = (original[:1] - log.mean(0)) / deviation
+        return distance(standardised) < 0.5 * min(distance(original[:1]), distance(log))
 
     def gap(self, statistics: Statistics | None) -> float:
         """How far the statistics are from giving the network's last input."""
