@@ -10,6 +10,7 @@ import argparse
 import importlib
 import json
 import multiprocessing
+import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -48,12 +49,17 @@ def write(path: Path, kind: str, episodes: int, length: int) -> None:
     if kind.startswith("minari/"):
         path.mkdir()
         storage = MinariStorage.new(path, OBSERVATION, ACTION, data_format=kind.removeprefix("minari/"))
-        # Minari measures the whole folder after each episode, which makes writing 40,000 take hours.
+        # Minari measures the whole folder after each episode, which makes writing many very slow.
         storage.get_size = lambda: 0.0
+        # Its Arrow writer takes minutes for so many, so later episodes there are copies of the first ones.
+        written = episodes if kind == "minari/hdf5" else min(episodes, 1000)
         storage.update_episodes(
             EpisodeBuffer(i, i, None, obs[i], action[i], reward[i], np.zeros_like(cut), cut)
-            for i in range(episodes)
+            for i in range(written)
         )
+        for i in range(written, episodes):
+            shutil.copytree(path / str(i % written), path / str(i))
+        storage.update_metadata({"total_episodes": episodes, "total_steps": episodes * length})
         storage.update_metadata({"dataset_id": "timing-v0", "minari_version": minari.__version__})
         return
     if kind == "d3rlpy":

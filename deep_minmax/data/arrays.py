@@ -2,18 +2,19 @@
 
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from deep_minmax.data.limits import check_depth, check_memory, reading
 from deep_minmax.data.names import VECTORS, assign_roles
 from deep_minmax.data.ordering import put_in_order
 from deep_minmax.data.request import Request
-from deep_minmax.data.rows import infer_space, numeric, observation_rows
+from deep_minmax.data.rows import discrete_space, infer_space, numeric, observation_rows
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted
 from deep_minmax.data.transitions import Origin
@@ -31,49 +32,59 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
             return np.column_stack([numeric(arrays[name], repr(name))[:] for name in names])
         return arrays[names[0]] if names else None
 
-    def whole(role: str) -> Any:
-        return numeric(fetch(role), repr(roles[role][0]))[:] if role in roles else None
-
-    reward, obs = whole("reward"), fetch("observation")
-    following = fetch("next_observation")
-    space = request.observation_space
-    if space is None:
-        both = obs
-        if following is not None and not isinstance(obs, Mapping | tuple):
-            obs, following = numeric(obs, "'observations'"), numeric(following, "'next_observations'")
-            if len(obs.shape) == len(following.shape) == 1:
-                both = np.concatenate([obs[:], following[:]])  # A terminal state occurs only in the second.
-        space = infer_space(both, "'observations'", request.options.observation_kind)
-    request.check(space)
-    steps = Steps(
-        obs=observation_rows(space, obs, "'observations'"),
-        action=whole("action"),
-        reward=reward,
-        observation_space=space,
-        action_space=request.action_space,
-        terminated=whole("terminated"),
-        truncated=whole("truncated"),
-        done=whole("done"),
-        probability=probabilities(whole("probability"), whole("log_probability")),
-        origin=origin,
-    )
-    if following is not None:
-        # Only uint8 would wrap values round instead of rounding them.
-        dtype = None if steps.obs.dtype == np.uint8 else steps.obs.dtype
-        steps.next_obs = observation_rows(space, following, "'next_observations'", dtype)
-        steps.obs = steps.obs.astype(steps.next_obs.dtype, copy=False)
-    elif len(reward) and len(steps.obs) == len(reward) + 1:
-        steps.obs, steps.closing = steps.obs[:-1], (np.array([len(reward) - 1]), steps.obs[-1:])
+    steps = steps_from(fetch, request, origin)
+    if steps.next_obs is None and len(steps.obs) == len(steps.reward) + 1 > 1:
+        steps.obs, steps.closing = steps.obs[:-1], (np.array([len(steps.reward) - 1]), steps.obs[-1:])
     if "episode_terminals" in arrays:
         _split_as_old_d3rlpy(steps, numeric(arrays["episode_terminals"], "'episode_terminals'")[:])
     elif "episode" in roles or "step" in roles:
         episode = np.asarray(fetch("episode")[:]).reshape(-1) if "episode" in roles else None
-        put_in_order(steps, episode, whole("step").reshape(-1) if "step" in roles else None)
+        put_in_order(
+            steps, episode, numeric(fetch("step"), "'step'")[:].reshape(-1) if "step" in roles else None
+        )
     return steps
 
 
-def probabilities(given: Array | None, logarithms: Array | None) -> Array | None:
-    """The logging policy's probabilities. Logarithms that are all 0 are a placeholder, as in parts of D4RL."""
+def steps_from(fetch: Callable[[str], Any], request: Request, origin: Origin) -> Steps:
+    """`fetch` gives the values for a role, or None. It is asked once for each."""
+
+    def whole(role: str) -> Any:
+        values = fetch(role)
+        return None if values is None else numeric(values, f"the {role} field")[:]
+
+    obs, following = fetch("observation"), fetch("next_observation")
+    space, kind = request.observation_space, request.options.observation_kind
+    if space is None:
+        space = infer_space(obs, "the observations", kind)
+        if (
+            isinstance(space, Discrete) and following is not None
+        ):  # A terminal state occurs only as a next one.
+            states = [numeric(values, "the observations")[:].reshape(-1) for values in (obs, following)]
+            space = discrete_space(np.concatenate(states))
+    request.check(space)
+    obs = observation_rows(space, obs, "the observations")
+    if following is not None:
+        # Casting to uint8 would wrap values round, where the other types round them.
+        dtype = None if obs.dtype == np.uint8 else obs.dtype
+        following = observation_rows(space, following, "the next observations", dtype)
+        obs = obs.astype(following.dtype, copy=False)
+    return Steps(
+        obs=obs,
+        action=whole("action"),
+        reward=whole("reward"),
+        observation_space=space,
+        action_space=request.action_space,
+        next_obs=following,
+        terminated=whole("terminated"),
+        truncated=whole("truncated"),
+        done=whole("done"),
+        probability=_probabilities(whole("probability"), whole("log_probability")),
+        origin=origin,
+    )
+
+
+def _probabilities(given: Array | None, logarithms: Array | None) -> Array | None:
+    """The logging policy's probabilities. Logarithms that are all 0 are taken for a placeholder."""
     if given is not None or logarithms is None or not logarithms.any():
         return given
     with np.errstate(over="ignore"):
@@ -108,7 +119,7 @@ def _split_as_old_d3rlpy(steps: Steps, episode_terminals: Array) -> None:
         steps.terminated = flags
         if len(early):
             steps.notes.append(
-                f"{counted(len(early), 'episode')} had `terminals` on the last two rows. Only the last counts."
+                f"{counted(len(early), 'episode')} had `terminals` on the last two rows. The last counts."
             )
 
 

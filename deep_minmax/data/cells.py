@@ -11,10 +11,12 @@ from deep_minmax.data.spaces import Array
 from deep_minmax.errors import InputError
 
 # Spreadsheets save flags in the user's language.
-_WORDS = dict.fromkeys("true t yes y wahr vrai verdadero vero verdadeiro waar".split(), "1") | dict.fromkeys(
-    "false f no n falsch faux falso onwaar".split(), "0"
-)
+_WORDS = dict.fromkeys(
+    ["true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"], "1"
+) | dict.fromkeys(["false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"], "0")
 _BLANK = ("", "nan", "none", "null", "na", "n/a")
+# Not (0.5), which is how accountants write -0.5.
+_VECTOR = re.compile(r"\[|array\(|tensor\(|np\.|\(.*(, |,\)|,.*,)")
 # What Python, NumPy and PyTorch print around the numbers of a list.
 _WRAPPING = re.compile(r"(?:np\.\w+|array|tensor)\(|dtype=[\w.]+|[][(),;]")
 
@@ -39,9 +41,9 @@ class Cells:
         if len(present) and isinstance(present.iloc[0], list | tuple | np.ndarray):
             values = self._stack(present, present.tolist())
         else:
-            text = present.astype(str).str.strip().str.replace("−", "-")
+            text = present.astype(str).str.normalize("NFKC").str.strip().str.replace("−", "-")
             present = text = text[~text.str.lower().isin(_BLANK)]
-            if len(text) and text.iloc[0].startswith(("[", "(", "array(", "tensor(", "np.")):
+            if len(text) and _VECTOR.match(text.iloc[0]):
                 values = self._stack(text, [_WRAPPING.sub(" ", cell).split() for cell in text], np.float64)
             else:
                 values = self._scalars(text)
@@ -55,6 +57,11 @@ class Cells:
         plain = text.str.lower().replace(_WORDS)
         if self.thousands:
             plain = plain.str.replace(self.thousands, "", regex=False)
+        # Digits in groups are safe to join unless the number is like 1,234, which may be a fraction.
+        mark, other = (r"\.", ",") if self.decimal == "." else (",", r"\.")
+        groups = rf"([ ']\d{{3}})+({mark}\d*)?|({other}\d{{3}})+({mark}\d*|{other}\d{{3}})"
+        grouped = plain.str.fullmatch(rf"[-+]?\d{{1,3}}({groups})")
+        plain = plain.mask(grouped, plain.str.replace(f"[ ']|{other}", "", regex=True))
         if self.decimal == ",":
             plain = plain.str.replace(".", "?", regex=False).str.replace(",", ".", regex=False)
         values = pd.to_numeric(plain, errors="coerce")

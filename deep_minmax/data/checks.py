@@ -11,11 +11,11 @@ from gymnasium import spaces
 
 from deep_minmax.data import continuity
 from deep_minmax.data.episodes import settle_episodes
-from deep_minmax.data.limits import check_memory
+from deep_minmax.data.limits import check_memory, supported_action_space
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.rows import blocks, cast, discrete_space
-from deep_minmax.data.spaces import Array, Space, categories
-from deep_minmax.data.steps import FLAGS, Steps, counted, lengths_of, step_numbers
+from deep_minmax.data.spaces import Array, Space, categories, width
+from deep_minmax.data.steps import FLAGS, Steps, counted, empty_log, lengths_of, step_numbers
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.errors import InputError
 
@@ -31,7 +31,7 @@ def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
     unknown = _find_successors(steps, last, terminated, options) & ~beyond
     if unknown.any():
         steps.notes.append(
-            f"{counted(unknown.sum(), 'last step')} of a cut episode dropped: the next observation is unknown."
+            f"{counted(unknown.sum(), 'last step')} dropped: cut off with no next observation or terminal."
         )
     keep = ~(unknown | beyond)
     if not keep.any():
@@ -70,7 +70,7 @@ def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
 
 
 def with_encoder(data: Transitions, encoder: Any) -> Transitions:
-    """The log with an encoder that has been tried on it. A module is copied, and the copy put in eval mode."""
+    """The log with an encoder that has been tried on it. A module is copied, in eval mode."""
     if not callable(encoder):
         raise InputError(f"The encoder is a {type(encoder).__name__}. Give a function or a torch module.")
     if isinstance(encoder, torch.nn.Module):
@@ -97,7 +97,7 @@ def with_encoder(data: Transitions, encoder: Any) -> Transitions:
 def _check_shapes(steps: Steps) -> None:
     count = len(steps.reward)
     if count == 0:
-        raise InputError(f"The log ({steps.origin.source}) is empty. Give one with at least one transition.")
+        raise empty_log(steps.origin)
     if all(getattr(steps, name) is None for name in (*FLAGS, "last")):
         raise InputError(
             "The log doesn't say where episodes end. Add `terminals` and `timeouts`, `done` or episode ids, "
@@ -110,7 +110,7 @@ def _check_shapes(steps: Steps) -> None:
         label = {"obs": "observation", "next_obs": "next observation", "last": "episode id"}.get(name, name)
         if len(values) != count:
             raise InputError(
-                f"The log has {count:,} rewards but {len(values):,} rows of {label!r}. Give each one row a step."
+                f"The log has {count:,} rewards but {len(values):,} rows of {label!r}. Give one a step."
             )
         if name in ("reward", *FLAGS):
             if values.size != count:
@@ -123,12 +123,13 @@ def _refuse(steps: Steps, name: str, values: Array, bad: Array, fix: str, rows: 
     if bad.any():
         first = int(bad.argmax())
         row = np.ravel(values[first])
-        shown = row[np.isfinite(row).argmin()]
+        column = np.isfinite(row).argmin()
+        shown = row[column] if len(row) == 1 or not np.isfinite(row[column]) else row.tolist()[:20]
         more = f" and {counted(bad.sum() - 1, 'other step')}" if bad.sum() > 1 else ""
         place = steps.place(first if rows is None else int(rows[first]))
-        raise InputError(
-            f"The log's {name} hold {'NaN' if np.isnan(shown) else shown} at {place}{more}. {fix}"
-        )
+        if len(row) > 1 and not np.isfinite(row[column]):
+            place += f", element {column}"
+        raise InputError(f"The log's {name} hold {str(shown).replace('nan', 'NaN')} at {place}{more}. {fix}")
 
 
 def _unusable(values: Array, space: Space | None = None) -> Array:
@@ -167,17 +168,12 @@ def _check_values(steps: Steps) -> None:
 
 def _action_space(steps: Steps, options: LogOptions) -> spaces.Box | spaces.Discrete:
     """The declared or inferred action space. Leaves the actions in its shape and type."""
-    action, space = steps.action.reshape(len(steps.action), -1), steps.action_space
-    if space is None:
-        space = _infer_action_space(steps, options)
-    if not isinstance(space, spaces.Box | spaces.Discrete):
+    declared = steps.action_space
+    space = supported_action_space(_infer_action_space(steps, options) if declared is None else declared)
+    action = steps.action.reshape(len(steps.action), -1)
+    if action.shape[1] != width(space) or not action.size:
         raise InputError(
-            f"The actions are in a {type(space).__name__} space. Box and Discrete are supported: "
-            "number the combinations as one Discrete action, or store them as a Box."
-        )
-    if action.shape[1] != math.prod(space.shape) or not action.size:
-        raise InputError(
-            f"Each action has {counted(action.shape[1], 'value')}, which doesn't fit the action space {space}. "
+            f"Each action has {counted(action.shape[1], 'value')}, which doesn't fit the space {space}. "
             "Correct the actions or the space; for one-hot actions, log the index."
         )
     if isinstance(space, spaces.Box):

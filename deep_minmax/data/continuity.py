@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from deep_minmax.data.rows import blocks
+from deep_minmax.data.rows import blocks, thinned
 from deep_minmax.data.spaces import Array
 
 # Sizes of a step, in units of each feature's 95th percentile of change.
 UNUSUAL = 3.0
 JUMP = 10.0
+_NEAR = 0.3  # As a share of the distance between unrelated rows.
 _SAMPLE_VALUES = 2**20
 
 
@@ -39,20 +40,59 @@ def step_sizes(obs: Array, next_obs: Array, ordinary: Array) -> Array:
     return sizes
 
 
-def follows_on(obs: Array, rows: Array, others: Array) -> bool:
-    """Whether the row after each of `rows` lies far nearer to it than `others` do, in most features."""
+def smooth_scale(obs: Array, ordinary: Array) -> Array:
+    """[D]: one over the spread of each feature that moves smoothly, as a position does. Otherwise 0."""
+    rows = _sample(np.flatnonzero(ordinary[:-1]), obs)
+    if len(rows) < 20:
+        return np.zeros(obs.shape[1])
+    here = obs[rows].astype(np.float64)
+    step = np.abs(obs[rows + 1] - here).mean(axis=0)
+    spread = np.abs(np.random.default_rng(0).permutation(here) - here).mean(axis=0)
+    scale: Array = np.divide(1, spread, where=step < _NEAR * spread, out=np.zeros_like(spread))
+    return scale
+
+
+def follows_on(obs: Array, rows: Array, others: Array, ordinary: Array) -> bool:
+    """Whether, in most smooth features, each of `rows` is far nearer to its next row than to `others`."""
     rows = _sample(rows, obs)
     here = obs[rows].astype(np.float64)
     near = np.median(np.abs(obs[rows + 1] - here), axis=0)
     far = np.median(np.abs(obs[np.random.default_rng(0).choice(others, len(rows))] - here), axis=0)
-    varying = far > 0
-    return bool(varying.any() and np.mean(near[varying] < 0.25 * far[varying]) >= 0.5)
+    telling = (smooth_scale(obs, ordinary) > 0) & (far > 0)
+    return bool(telling.any() and np.mean(near[telling] < _NEAR * far[telling]) >= 0.5)
 
 
 def starts_follow_on(obs: Array, last: Array) -> bool:
     """Whether episodes begin where the one before ended: one long trajectory, cut into pieces."""
     ends = np.flatnonzero(last[:-1])
-    return len(ends) >= 8 and follows_on(obs, ends, ends + 1)
+    return len(ends) >= 8 and follows_on(obs, ends, ends + 1, ~last)
+
+
+def stays_away(obs: Array, rows: Array, starts: Array, ordinary: Array) -> Array:
+    """For each of `rows`, whether the row after it is close by, and not back at the `starts`."""
+    scale = smooth_scale(obs, ordinary)
+    smooth = np.flatnonzero(scale)
+    if not len(smooth):
+        return np.zeros(len(rows), bool)
+    here, ahead, start = (obs[np.ix_(at, smooth)] * scale[smooth] for at in (rows, rows + 1, starts))
+    to_start = np.abs(ahead - np.median(start, axis=0)).mean(axis=1)
+    stays: Array = (to_start > _NEAR) & (np.abs(ahead - here).mean(axis=1) < _NEAR * to_start)
+    return stays
+
+
+def returns_to_start(obs: Array, rows: Array) -> bool:
+    """Whether nearly all of `rows` step from far away to beside the log's first observation.
+
+    Landing on it exactly doesn't count: a finite task does that without a reset.
+    """
+    if len(rows) < 3:
+        return False
+    rows = _sample(rows, obs)
+    spread = thinned(obs, 2003).std(axis=0, dtype=np.float64)
+    scale = np.divide(1, spread, where=spread > 0, out=np.zeros_like(spread))
+    before, after = (np.abs(obs[at] - obs[0].astype(np.float64)) * scale for at in (rows, rows + 1))
+    lands = (after.sum(axis=1) < _NEAR * before.sum(axis=1)) & (before.mean(axis=1) > _NEAR)
+    return bool(np.mean(lands & ((after > 0).mean(axis=1) > 0.5)) > 0.75)
 
 
 def breaks(obs: Array, next_obs: Array) -> Array:

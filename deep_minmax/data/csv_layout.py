@@ -9,7 +9,8 @@ from deep_minmax.data.options import LogOptions
 from deep_minmax.errors import InputError
 
 _HEADER_WITHIN = 50  # Rows.
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_MARK = re.compile(r"[-+−]?([\d\s',]*\.|[\d\s'.]*,)\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def find_layout(lines: list[str], options: LogOptions) -> Layout:
     if refusals:
         raise refusals[0]
     raise InputError(
-        f"The file is empty, or none of its first {_HEADER_WITHIN} rows names three or more columns. It needs a "
+        f"The file is empty, or none of its first {_HEADER_WITHIN} rows names three columns. It needs a "
         "header with observations, actions and rewards. If it has one, give log.separator."
     )
 
@@ -75,10 +76,10 @@ def _decimal(cells: list[str], separator: str, options: LogOptions) -> str:
     """The decimal mark, from numbers that can be read only one way. 1,234 can be read two ways."""
     if options.thousands in (",", "."):
         return "," if options.thousands == "." else "."
-    marked = [cell for cell in cells if re.fullmatch(r"[-+−]?\d*[.,]\d+([eE][-+]?\d+)?", cell)]
+    marked = [cell for cell in cells if _WITH_MARK.fullmatch(cell)]
     for cell in marked:
         if not _THOUSANDS.fullmatch(cell):
-            return "," if "," in cell else "."
+            return max(".,", key=cell.rfind)
     for cell in marked:
         if "," in cell or separator == ";":
             mark = "," if "," in cell else "."

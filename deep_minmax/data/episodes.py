@@ -4,9 +4,13 @@ import numpy as np
 
 from deep_minmax.data import continuity
 from deep_minmax.data.options import LogOptions
+from deep_minmax.data.rows import thinned
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted, lengths_of, step_numbers
 from deep_minmax.errors import InputError
+
+_SEARCHED_ROWS = 200_000
+_UNFLAGGED = "The last episode has no end flag, and is kept as truncated."
 
 
 def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Array]:
@@ -22,10 +26,9 @@ def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Ar
     _mend_ends(steps, last, terminated | done, options)
 
     if steps.terminated is None:
-        ended = (numbered if steps.done is None else done) & ~truncated
-        if steps.done is None and options.done != "terminal":
-            ended[-1] = False  # Logging may simply have stopped here.
-        terminated = ended
+        terminated = (numbered if steps.done is None else done) & ~truncated
+        if steps.done is None and steps.truncated is not None and options.done == "auto":
+            terminated[-1] = False  # Logging may simply have stopped here.
     if options.done == "time_limit":
         terminated = _as_cut(steps, terminated, terminated, "as log.done says")
     elif options.time_limit is not None:
@@ -46,7 +49,7 @@ def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Ar
     if not steps.episodes_are_stored and not any(
         flag[-1] for flag in (terminated, truncated, done, numbered)
     ):
-        steps.notes.append("The last episode has no end flag, and is kept as truncated.")
+        steps.notes.append(_UNFLAGGED)
     return last, terminated, beyond
 
 
@@ -68,51 +71,47 @@ def _as_cut(steps: Steps, terminated: Array, cut: Array, reason: str) -> Array:
 
 def _read_done(steps: Steps, last: Array, ended: Array) -> Array:
     """The terminals among ends that aren't labelled."""
+    every_length = lengths_of(last)
+    if steps.done is None and (len(every_length) == 1 or every_length[-1] < every_length.max()):
+        ended[-1] = False  # Logging may simply have stopped here.
+        steps.notes.append(_UNFLAGGED)
     if not ended.any():
         return ended
-    every_length = lengths_of(last)
-    lengths = every_length if steps.done is None else every_length[ended[last]]
+    lengths = every_length[ended[last]]
     longest = int(lengths.max())
     limit = shared_limit(lengths) if longest == every_length.max() else None
-    if limit is None and steps.done is None and (every_length[:-1] == longest).all() and len(lengths) > 2:
-        limit = shared_limit(every_length[:-1])
     if limit is not None:
         at_limit = np.zeros_like(last)
         at_limit[last] = every_length == limit
-        ended = _as_cut(steps, ended, at_limit, f"because all come at step {limit:,} and none later")
+        ended = _as_cut(steps, ended, at_limit, f"at step {limit:,}, where episodes pile up and none goes on")
     elif steps.done is None or len(lengths) == 1 or np.count_nonzero(lengths == longest) > 1:
         lack = "has no end flags" if steps.done is None else "has one flag for every kind of end"
         raise InputError(
-            f"The log {lack}, and its episodes' lengths ({lengths.min():,} to {longest:,} steps) don't show "
-            "whether the task ended or a time limit cut it. Say which: log.done=terminal, "
+            f"The log {lack}, and episodes' lengths ({every_length.min():,} to {every_length.max():,} "
+            "steps) don't show whether the task ended or a time limit cut it. Say which: log.done=terminal, "
             "log.done=time_limit, or log.time_limit=<steps> if only episodes of that length were cut."
         )
     if ended.any():
         steps.notes.append(
-            f"{counted(ended.sum(), 'episode end')} read as terminal, because they come at varying steps. "
-            "If they were cut short instead, set log.done=time_limit."
+            f"{counted(ended.sum(), 'episode end')} read as terminal, coming at varying steps. "
+            "If these episodes were cut short instead, set log.done=time_limit."
         )
     return ended
 
 
 def _terminals_that_reset(steps: Steps, terminated: Array, last: Array) -> Array:
     """Antmaze sets `terminals` on every step at the goal, and carries on: those start no episode."""
-    inside = terminated & ~last
-    repeated = np.flatnonzero(inside[:-1] & terminated[1:])
-    starts = np.append(0, np.flatnonzero(last[:-1]) + 1)
-    if len(repeated) < max(2, inside.sum() / 4) or not continuity.follows_on(steps.obs, repeated, starts):
+    rows = np.flatnonzero(terminated & ~last)
+    repeated = terminated[rows + 1]
+    if repeated.sum() < max(2, len(rows) / 4):
         return terminated
-    # Real episodes of one step begin like any other, so these must also be unlike the other starts.
-    after_run = np.flatnonzero(inside[:-1] & ~terminated[1:])
-    if len(starts) == 1 and not (
-        len(after_run) and continuity.follows_on(steps.obs, repeated, after_run + 1)
-    ):
+    starts = np.flatnonzero(np.roll(last, 1))
+    stays = continuity.stays_away(steps.obs, rows, starts, ~(terminated | last))
+    if stays[repeated].mean() < 0.75:  # Then these are real episodes of one step.
         return terminated
-    rows = np.flatnonzero(inside)
-    ahead = steps.obs[rows + 1].astype(np.float64)
-    to_start = np.abs(ahead - np.median(steps.obs[starts], axis=0)).sum(axis=1)
     resets = np.zeros_like(last)
-    resets[rows] = to_start < np.abs(ahead - steps.obs[rows]).sum(axis=1)
+    if not stays[~repeated].any() or len(starts) == 1:  # Otherwise only the timeouts reset.
+        resets[rows] = ~stays & ~repeated
     return resets
 
 
@@ -136,35 +135,63 @@ def _mend_ends(steps: Steps, last: Array, flagged: Array, options: LogOptions) -
             _realign(steps, last, flagged, sizes)
         if options.jumps == "cut":
             added = sizes > continuity.JUMP
-        elif unmarked and (limit := _hidden_limit(last, sizes)):
+        elif unmarked and (limit := _hidden_limit(steps.obs, last, sizes)):
             added = (step_numbers(last) + 1) % limit == 0
-            reason = f"because the observations jump every {limit:,} steps, as at a time limit"
+            reason = f"because the observations jump every {limit:,} steps (log.jumps=keep prevents this)"
     if count := np.count_nonzero(added & ~last):
         steps.notes.append(f"{counted(count, 'unmarked episode end')} added, {reason}.")
         last |= added
 
 
 def _realign(steps: Steps, last: Array, flagged: Array, sizes: Array) -> None:
-    """Move a time limit's mark onto the jump beside it, when nothing jumps at the mark itself."""
-    moved = 0
+    """Move time limits' marks to where the resets are, when nothing jumps at the marks themselves."""
+    marks = np.flatnonzero(last[:-1] & ~flagged[:-1])
+    calm = marks[sizes[marks] < continuity.UNUSUAL]
+    if not len(calm):
+        return
+    before, every_row = last.copy(), np.arange(len(last))
+    jumps = np.flatnonzero((sizes > continuity.JUMP) & ~last)
+    all_wrong = len(calm) == len(marks) > 2 and continuity.follows_on(steps.obs, marks, every_row, ~last)
     for offset in (1, -1, 2, -2):
-        marks = np.flatnonzero(last[:-1] & ~flagged[:-1] & (sizes[:-1] < continuity.UNUSUAL))
-        beside = np.clip(marks + offset, 0, len(last) - 1)
-        wrong = (sizes[beside] > continuity.JUMP) & ~last[beside]
-        last[marks[wrong]], last[beside[wrong]] = False, True
-        moved += np.count_nonzero(wrong)
-    if moved:
-        steps.notes.append(f"{counted(moved, 'timeout')} moved by a row or two, to where the reset is.")
+        beside = np.clip(calm + offset, 0, len(last) - 2)
+        wrong = (sizes[beside] > continuity.JUMP) & ~last[beside] & last[calm]
+        last[calm[wrong]], last[beside[wrong]] = False, True
+        beside = np.clip(marks + offset, 0, len(last) - 2)
+        if continuity.returns_to_start(steps.obs, beside) or (
+            all_wrong and _are_resets(steps.obs, beside, before, sizes)
+        ):
+            last[marks], last[beside] = False, True
+    if all_wrong and abs(len(jumps) - len(marks)) <= 1 + len(marks) / 10 and not last[jumps].all():
+        last[:] = before  # The marks drift further from the resets with each episode.
+        last[marks], last[jumps] = False, True
+    if moved := np.count_nonzero(before & ~last):
+        steps.notes.append(f"{counted(moved, 'timeout')} moved to where the observations show the reset.")
 
 
-def _hidden_limit(last: Array, sizes: Array) -> int | None:
+def _hidden_limit(obs: Array, last: Array, sizes: Array) -> int | None:
     """The period at which observations jump, in a log that doesn't mark its time limits."""
+    last, sizes = np.append(last[:_SEARCHED_ROWS][:-1], True), sizes[:_SEARCHED_ROWS]
     ends = last | (sizes > continuity.UNUSUAL)
     gaps, counts = np.unique(lengths_of(ends)[~last[ends]], return_counts=True)
+    # A reset that happens to be small goes unseen, so a gap may be several periods.
+    spans = [*gaps[np.argsort(-gaps * counts)[:5]].tolist(), int(lengths_of(last).max())]
     length = step_numbers(last) + 1
-    # Weighted by the rows they span: short gaps between bursts of real motion are many, and cover little.
-    for gap in np.sort(gaps[np.argsort(-gaps * counts)[:5]]):
-        due = sizes[(length % gap == 0) & ~last]
-        if gap >= 5 and len(due) >= 2 and np.mean(due > continuity.UNUSUAL) > 0.6:
-            return int(gap)
+    for period in sorted({period for span in spans for period in range(5, span + 1) if span % period == 0}):
+        due = np.flatnonzero((length % period == 0) & ~last)
+        if continuity.returns_to_start(obs, due) or _are_resets(obs, due, last, sizes):
+            return period
     return None
+
+
+def _are_resets(obs: Array, rows: Array, last: Array, sizes: Array) -> bool:
+    """Whether most of these rows make an unusually large step. Many rows need show it less clearly."""
+    large = continuity.UNUSUAL
+    if len(rows) >= 5:
+        large = min(large, float(np.quantile(thinned(sizes, 10_007), 0.95)))
+    if len(rows) < 2 or np.mean(sizes[rows] > large) < 0.7:
+        return False
+    # An impact can come at the same step of every episode too, but it leaves positions where they were.
+    ordinary = ~last
+    ordinary[rows] = False
+    smooth = continuity.smooth_scale(obs, ordinary).any()
+    return bool(smooth) and not continuity.follows_on(obs, rows, np.arange(len(last)), ordinary)

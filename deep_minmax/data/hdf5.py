@@ -14,7 +14,7 @@ from deep_minmax.data.limits import check_depth, check_memory, reading
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import infer_space
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.steps import Steps
+from deep_minmax.data.steps import Steps, empty_log
 from deep_minmax.data.stored_episodes import Episode, check_episode_count, gather
 from deep_minmax.data.transitions import Origin
 from deep_minmax.errors import InputError
@@ -23,7 +23,7 @@ _MAX_ENTRIES = 10_000  # Arrays and groups in a flat file.
 
 
 class Field:
-    """Reads the same array of many episodes. h5py's high-level objects cost more than a short episode's data."""
+    """Reads one array of many episodes. h5py's high-level objects cost more than a short episode's data."""
 
     def __init__(self, example: Any) -> None:
         # Other types widen, because an episode of whole rewards may be followed by one of fractions.
@@ -41,8 +41,8 @@ class Field:
 
 
 def open_file(path: Path) -> Any:
-    """HDF5 would otherwise cache hundreds of megabytes about episodes that are read only once."""
-    file = h5py.File(path, "r")
+    """With small caches: each array is read once, and setting up the default ones takes longer than that."""
+    file = h5py.File(path, "r", rdcc_nslots=1)
     config = file.id.get_mdc_config()
     config.set_initial_size, config.initial_size, config.min_size, config.max_size = 1, 2**18, 2**18, 2**18
     file.id.set_mdc_config(config)
@@ -86,7 +86,7 @@ def _tree(group: Any, seen: list[int], depth: int = 0) -> dict[str, Any]:
 def _read_d3rlpy(file: Any, request: Request, origin: Origin) -> Steps:
     count = check_episode_count(file["num_episodes"][()])
     if count == 0:
-        raise InputError(f"The log ({origin.source}) is empty. Give one with at least one transition.")
+        raise empty_log(origin)
     # A tuple of observations is stored as observations_<episode>_<part>.
     suffixes = [""] if "observations_0" in file else []
     while f"observations_0_{len(suffixes)}" in file and suffixes != [""]:

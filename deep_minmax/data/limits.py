@@ -58,6 +58,15 @@ def check_observation_space(space: Space, has_encoder: bool) -> None:
         raise InputError("The observations hold no values. Log at least one number a step.")
 
 
+def supported_action_space(space: Space) -> spaces.Box | spaces.Discrete:
+    if not isinstance(space, spaces.Box | spaces.Discrete):
+        raise InputError(
+            f"The actions are in a {type(space).__name__} space. Box and Discrete are supported: "
+            "number the combinations as one Discrete action, or store them as a Box."
+        )
+    return space
+
+
 @contextmanager
 def reading(source: object, kind: str) -> Iterator[None]:
     """Report whatever a format's library raises on a bad file as one InputError."""

@@ -102,6 +102,6 @@ def _read_file(path: Path, request: Request) -> Steps:
 
         return read_csv(path, request)
     raise InputError(
-        f"{path} isn't in a format that is read. Save it as .csv, .tsv, .parquet, .npz, .h5 or .hdf5, or load "
-        "it yourself and pass the dataframe or a mapping of arrays."
+        f"{path} isn't in a format that is read. Save it as .csv, .tsv, .parquet, .npz, .h5 or .hdf5, or "
+        "load it yourself and pass the dataframe or a mapping of arrays."
     )

@@ -19,13 +19,19 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock
 from gymnasium import spaces
-from minari.dataset.minari_storage import is_image_space
-from minari.serialization import deserialize_space
+from minari.serialization import deserialize_space  # type: ignore[import-untyped, unused-ignore]
 from PIL import Image
 
 from deep_minmax.data.hdf5 import Field, open_file
-from deep_minmax.data.limits import MAX_METADATA_BYTES, check_depth, check_memory, reading
+from deep_minmax.data.limits import (
+    MAX_METADATA_BYTES,
+    check_depth,
+    check_memory,
+    reading,
+    supported_action_space,
+)
 from deep_minmax.data.request import Request
 from deep_minmax.data.spaces import Array, Space, leaves, width
 from deep_minmax.data.steps import Steps
@@ -65,17 +71,20 @@ def find_by_id(name: str, download: bool) -> Path:
 
 def _download(name: str, root: Path) -> None:
     """Fetch into a hidden folder and move it into place, so that an interruption leaves no broken dataset."""
-    from minari.storage.remotes import get_cloud_storage
+    from minari.storage.remotes import get_cloud_storage  # type: ignore[import-untyped, unused-ignore]
 
     draft = root / ".downloads"  # Kept after a failure, so that the next attempt resumes.
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        with contextlib.redirect_stdout(sys.stderr):
+        with FileLock(draft / "lock"), contextlib.redirect_stdout(sys.stderr):
+            if data_folder(root / name) is not None:
+                return  # Another job of the same sweep fetched it meanwhile.
             get_cloud_storage().download_dataset(name, draft)
-        if data_folder(draft / name) is None:
-            raise FileNotFoundError("the remote has no dataset of that name")
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (draft / name).rename(root / name)
+            # When offline, Hugging Face's client returns what an earlier attempt left, and raises nothing.
+            if not _is_complete(draft / name / "data"):
+                raise FileNotFoundError("the remote has no such dataset, or sent only part of it")
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).rename(root / name)
     except ImportError as error:
         raise InputError('Downloading needs an extra. Install it with: pip install ".[download]"') from error
     except Exception as error:  # Each remote raises its own network errors.
@@ -83,6 +92,16 @@ def _download(name: str, root: Path) -> None:
             f"Downloading {name!r} to {root} failed ({type(error).__name__}: {str(error)[:300]}). "
             "Check the name and the connection, and run again."
         ) from error
+
+
+def _is_complete(folder: Path) -> bool:
+    if not (folder / "metadata.json").is_file():
+        return False
+    episodes = json.loads((folder / "metadata.json").read_bytes())["total_episodes"]
+    # An episode's own folder holds its metadata and its data.
+    return (folder / "main_data.hdf5").is_file() or all(
+        len(list(folder.glob(f"{index}/*"))) >= 2 for index in range(episodes)
+    )
 
 
 def read_minari(folder: Path, request: Request, source: str, indices: Iterable[int] | None = None) -> Steps:
@@ -94,11 +113,7 @@ def read_minari(folder: Path, request: Request, source: str, indices: Iterable[i
         space = request.observation_space or _space(metadata, env_spec, "observation_space")
         action_space = request.action_space or _space(metadata, env_spec, "action_space")
         request.check(space)
-        if not isinstance(action_space, spaces.Box | spaces.Discrete):
-            raise InputError(
-                f"The actions are in a {type(action_space).__name__} space. Box and Discrete are supported: "
-                "number the combinations as one Discrete action, or store them as a Box."
-            )
+        action_space = supported_action_space(action_space)
         declared = None
         if indices is None:
             indices, declared = (
@@ -142,8 +157,8 @@ def _space(metadata: dict[str, Any], env_spec: Any, key: str) -> Space:
     name = env_spec.get("id") if isinstance(env_spec, dict) else None
     if name not in gymnasium.registry or env_spec.get("additional_wrappers"):
         raise InputError(
-            f"The dataset declares no {key}, and its environment ({name!r}) isn't a plain one registered with "
-            f"Gymnasium. Register it first, or pass {key}= to load_dataset."
+            f"The dataset declares no {key}, and its environment ({name!r}) isn't a plain, registered "
+            f"Gymnasium one. Register it first, or pass {key}= to load_dataset."
         )
     with gymnasium.make(name) as env:
         space = getattr(env, key)
@@ -203,7 +218,7 @@ def _hdf5_episodes(folder: Path, indices: Iterable[int], space: Space) -> Genera
                 jpeg = {
                     name: leaf
                     for name, leaf in zip(names, leaves(space), strict=True)
-                    if is_image_space(leaf) and first[name].ndim <= 2
+                    if leaf.dtype == np.uint8 and first[name].ndim <= 2 <= len(leaf.shape or ())
                 }
             obs = [
                 _decode(h5py.Group(group)[name], jpeg[name])
@@ -211,27 +226,27 @@ def _hdf5_episodes(folder: Path, indices: Iterable[int], space: Space) -> Genera
                 else fields[name].read(group, name)
                 for name in names
             ]
-            episode = Episode(index, obs, *(fields[name].read(group, name) for name in others))
+            action, reward, terminated = (fields[name].read(group, name) for name in others)
+            episode = Episode(index, obs, action, reward, terminated)
             if probability in fields:
                 with contextlib.suppress(KeyError):
                     episode.probability = fields[probability].read(group, probability)
-            # Seeds are of use only if every episode has one.
-            if seeded := seeded and h5py.h5a.exists(group, b"seed"):
-                episode.seed = _seed(h5py.h5a.open(group, b"seed"))
+            if seeded:  # Seeds are of use only if every episode has one.
+                episode.seed = _seed(group)
+                seeded = episode.seed is not None
             yield episode
 
 
-def _seed(attribute: Any) -> int | None:
-    """Early versions of Minari wrote the text "None" for no seed."""
-    if (
-        attribute.get_type().get_class() != h5py.h5t.INTEGER
-        or attribute.get_storage_size() > 8
-        or attribute.shape
-    ):
+def _seed(group: Any) -> int | None:
+    try:
+        attribute = h5py.h5a.open(group, b"seed")
+        if attribute.get_storage_size() > 8:
+            return None
+        seed = np.zeros(8, np.uint64)  # Room for whatever 8 bytes could hold.
+        attribute.read(seed, h5py.h5t.NATIVE_UINT64)
+    except (KeyError, OSError, TypeError):  # Early versions of Minari wrote the text "None".
         return None
-    seed = np.empty((), np.uint64)
-    attribute.read(seed, h5py.h5t.NATIVE_UINT64)
-    return int(seed)
+    return int(seed[0])
 
 
 def _arrow_episodes(
@@ -246,7 +261,9 @@ def _arrow_episodes(
             (name for name in os.listdir(place) if name.endswith(storage)), key=lambda n: (len(n), n)
         )
         batches = [batch for name in files for batch in _batches(f"{place}/{name}", storage)]
-        batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        (batch,) = (
+            batches if len(batches) == 1 else pa.Table.from_batches(batches).combine_chunks().to_batches()
+        )
         batch.validate(full=True)
         # Every column is padded to the observations' length.
         count = metadata.get("total_steps", len(batch) - 1)
@@ -260,10 +277,10 @@ def _arrow_episodes(
             obs.append(
                 _decode(column.to_pylist(), leaf) if column.type == pa.binary() else _arrow_values(column)
             )
-        others = (
+        action, reward, terminated = (
             _arrow_values(batch.column(name))[:count] for name in ("actions", "rewards", "terminations")
         )
-        episode = Episode(index, obs, *others, seed=metadata.get("seed"))
+        episode = Episode(index, obs, action, reward, terminated, seed=metadata.get("seed"))
         if (
             "infos" in batch.schema.names
             and (infos := batch.column("infos")).type.get_field_index(_PROBABILITY) >= 0

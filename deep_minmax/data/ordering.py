@@ -55,7 +55,9 @@ def put_in_order(
 
     last = np.append(episode[1:] != episode[:-1], True)
     if step is not None:
-        _check_consecutive(step[rows], last, name_at)
+        step = step[rows]
+        _check_consecutive(step, last, name_at)
+        _check_first_steps(steps, step, last, name_at)
     # One id for the whole log, or a running count of steps, says nothing of episodes that flags don't.
     if last.sum() > 1 or all(getattr(steps, flag) is None for flag in FLAGS):
         steps.last, steps.episode_names = last, [name_at(row) for row in np.flatnonzero(last).tolist()]
@@ -75,8 +77,8 @@ def _take_final_observations(steps: Steps, rows: Array, episode: Array, closing:
     ends_an_episode = np.append(False, same & ~closing[:-1]) & np.append(~same, True)
     if (stray := closing & ~ends_an_episode).any():
         raise InputError(
-            f"Row {rows[stray.argmax()] + 1:,} of the data has no action and no reward. Fill them in, or delete "
-            "the row if it isn't a step. Only an episode's final observation may stand alone."
+            f"Row {rows[stray.argmax()] + 1:,} of the data has no action and no reward. Fill them in, or "
+            "delete the row if it isn't a step. Only an episode's final observation may stand alone."
         )
     at = np.flatnonzero(closing)
     steps.closing = (at - 1 - np.arange(len(at)), steps.obs[rows[at]])
@@ -112,5 +114,24 @@ def _check_consecutive(step: Array, last: Array, name_at: Callable[[int], str]) 
         row = int(missing.argmax())
         raise InputError(
             f"Episode {name_at(row)!r} goes from step {step[row]:.10g} to {step[row + 1]:.10g}, so rows are "
-            "missing. Restore them, or remove the episode. If that column isn't a count, set log.columns.step=''."
+            "missing. Restore them, or remove the episode. If that column isn't a count, set "
+            "log.columns.step=''."
         )
+
+
+def _check_first_steps(steps: Steps, step: Array, last: Array, name_at: Callable[[int], str]) -> None:
+    """Where most episodes count from one number, the others have lost their beginnings."""
+    firsts = np.flatnonzero(np.roll(last, 1))
+    late = firsts[step[firsts] > step.min()]
+    if not len(late) or 2 * len(late) >= len(firsts):
+        return
+    if (split := late[(late > 0) & (step[late] == step[late - 1] + 1)]).size:
+        row = int(split[0])
+        raise InputError(
+            f"Episode {name_at(row)!r} begins at step {step[row]:.10g}, where {name_at(row - 1)!r} stops. "
+            "If they are one episode, give them one id. If not, set log.columns.step=''."
+        )
+    steps.notes.append(
+        f"{counted(len(late), 'episode')} with no step {step.min():.10g}, such as {name_at(int(late[0]))!r}: "
+        "the first logged row counts as the start."
+    )

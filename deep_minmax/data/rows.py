@@ -70,16 +70,29 @@ def cast(rows: Array, dtype: Any) -> Array:
         return np.ascontiguousarray(rows, dtype=dtype)
 
 
-def join(pieces: list[Array]) -> Array:
-    """Concatenate, and empty the list while doing so: memory never holds two copies."""
-    dtype = np.result_type(*{piece.dtype for piece in pieces})
-    end = sum(len(piece) for piece in pieces)
-    whole = np.empty((end, *pieces[0].shape[1:]), dtype)
-    while pieces:
-        piece = pieces.pop()
-        whole[end - len(piece) : end] = piece
-        end -= len(piece)
-    return whole
+class Pile:
+    """Rows that arrive a block at a time. A bytearray grows in place, so memory never holds two copies."""
+
+    def __init__(self) -> None:
+        self._content = bytearray()
+        self._dtype = np.dtype(bool)  # Widens to hold whatever is added.
+        self._count = 0
+        self.row_shape: tuple[int, ...] | None = None
+
+    def add(self, block: Array) -> None:
+        if self.row_shape not in (None, block.shape[1:]):
+            raise ValueError(f"rows of shape {block.shape[1:]} follow rows of shape {self.row_shape}")
+        self.row_shape = block.shape[1:]
+        if (dtype := np.result_type(self._dtype, block.dtype)) != self._dtype:
+            self._content, self._dtype = bytearray(self.rows().astype(dtype).tobytes()), dtype
+        before = len(self._content)
+        self._content += cast(block, dtype).reshape(-1).view(np.uint8).data
+        self._count += len(block)
+        if len(self._content) >> 28 > before >> 28:
+            check_memory(len(self._content) / 2, "The rest of the log")
+
+    def rows(self) -> Array:
+        return np.frombuffer(self._content, self._dtype).reshape(self._count, *(self.row_shape or ()))
 
 
 def infer_space(values: Any, name: str, kind: str, depth: int = 0) -> Space:
@@ -144,9 +157,9 @@ def observation_rows(space: Space, values: Any, name: str, dtype: Any = None) ->
         flat = parts[0].reshape(shape)
         return cast(flat, dtype or storage_type(flat))
     check_memory(math.prod(shape) * max(part.dtype.itemsize for part in parts), name)
-    pieces = []
+    pile = Pile()
     for block in blocks(np.broadcast_to(0, shape)):
         piece = np.concatenate([part[block].reshape(block.stop - block.start, -1) for part in parts], axis=1)
-        pieces.append(cast(piece, dtype or storage_type(piece, constants_matter=True)))
-    rows = join(pieces) if pieces else np.empty(shape, np.float32)
+        pile.add(cast(piece, dtype or storage_type(piece, constants_matter=True)))
+    rows = pile.rows().reshape(shape)
     return cast(rows, dtype or storage_type(rows))

@@ -8,6 +8,7 @@ import numpy as np
 
 from deep_minmax.data.spaces import Array, Space
 from deep_minmax.data.transitions import Origin
+from deep_minmax.errors import InputError
 
 FLAGS = ("terminated", "truncated", "done")
 
@@ -41,6 +42,10 @@ class Steps:
         name = len(ends) if self.episode_names is None else self.episode_names[len(ends)]
         shown = name if str(name).isdigit() else repr(name)
         return f"episode {shown}, step {row - (ends[-1] + 1 if len(ends) else 0)}"
+
+
+def empty_log(origin: Origin) -> InputError:
+    return InputError(f"The log ({origin.source}) is empty. Give one with at least one transition.")
 
 
 def last_rows(lengths: Any) -> Array:

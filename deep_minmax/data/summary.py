@@ -139,8 +139,8 @@ def _action_warnings(data: Transitions) -> list[str]:
         if not len(unused):
             return []
         return [
-            f"The log never takes {len(unused):,} of the {space.n:,} actions (such as {unused[0] + space.start}), "
-            "so it can't show what a policy that takes them is worth."
+            f"The log never takes {len(unused):,} of the {space.n:,} actions "
+            f"(such as {unused[0] + space.start}), so it can't show what a policy that takes them is worth."
         ]
     low, high = space.low.reshape(-1), space.high.reshape(-1)
     slack = 1e-5 * np.where(np.isfinite(high - low), high - low, 1)

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from deep_minmax.data.arrays import probabilities
+from deep_minmax.data.arrays import steps_from
 from deep_minmax.data.cells import Cells
 from deep_minmax.data.csv_layout import Layout, find_layout
 from deep_minmax.data.limits import check_depth, check_memory, reading
@@ -23,9 +24,9 @@ from deep_minmax.data.names import VECTORS, assign_roles, listed, plain
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.ordering import put_in_order
 from deep_minmax.data.request import Request
-from deep_minmax.data.rows import BLOCK_VALUES, cast, infer_space, join, observation_rows, storage_type
+from deep_minmax.data.rows import BLOCK_VALUES, Pile, cast, storage_type
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.steps import FLAGS, Steps
+from deep_minmax.data.steps import FLAGS, Steps, empty_log
 from deep_minmax.data.transitions import Origin
 from deep_minmax.errors import InputError
 
@@ -131,30 +132,11 @@ def _read(frames: Iterable[Any], names: list[str], request: Request, origin: Ori
     roles = assign_roles(names, request.options, spread=True)
     _align_next(roles)
     used = list(dict.fromkeys(name for found in roles.values() for name in found))
-    pieces: dict[str, list[Array]] = defaultdict(list)
-    ids: dict[Any, int] = {}
-    for frame in frames:
-        frame = frame[used]
-        if frame[roles["reward"][0]].hasnans:
-            frame = frame.dropna(how="all")
-        if len(frame):
-            block = _numbers(frame, roles, cells, ids)
-            if not pieces and block["observation"].ndim > 1:
-                request.check(
-                    request.observation_space or infer_space(block["observation"], "", "continuous")
-                )
-            for role, values in block.items():
-                if pieces[role] and values.shape[1:] != pieces[role][0].shape[1:]:
-                    raise InputError(
-                        f"The lists in {listed(roles[role])} change length near row {frame.index[0]:,}. Give them one length."
-                    )
-                pieces[role].append(values)
-            if len(pieces["reward"]) % 256 == 0:
-                check_memory(sum(piece.nbytes for piece in pieces["observation"]), "The rest of the table")
-    if not pieces:
-        raise InputError(f"The log ({origin.source}) is empty. Give one with at least one transition.")
-    columns = {role: join(parts) for role, parts in pieces.items()}
-    closing = np.isnan(columns["reward"]).reshape(len(columns["reward"]), -1).all(axis=1)
+    ids: dict[str, int] = {}
+    columns = _columns((frame[used] for frame in frames), roles, cells, ids)
+    if not columns:
+        raise empty_log(origin)
+    closing: Array = np.isnan(columns["reward"])
     closing &= np.isnan(columns["action"]).reshape(len(closing), -1).all(axis=1)
     for role in FLAGS:
         # People often mark only the rows that end an episode.
@@ -162,32 +144,7 @@ def _read(frames: Iterable[Any], names: list[str], request: Request, origin: Ori
             blank = np.isnan(columns[role])
             columns[role][blank if (columns[role][~closing] != 0).all() else blank & closing] = 0
 
-    space = request.observation_space
-    if space is None:
-        seen = columns["observation"]
-        if seen.ndim == 1 and "next_observation" in columns:
-            seen = np.concatenate(
-                [seen, np.nan_to_num(columns["next_observation"]).astype(seen.dtype).ravel()]
-            )
-        space = infer_space(seen, "the observations", request.options.observation_kind)
-        del seen
-    request.check(space)
-    steps = Steps(
-        obs=observation_rows(space, columns.pop("observation"), "the observations"),
-        action=columns.pop("action"),
-        reward=columns.pop("reward"),
-        observation_space=space,
-        action_space=request.action_space,
-        terminated=columns.pop("terminated", None),
-        truncated=columns.pop("truncated", None),
-        done=columns.pop("done", None),
-        probability=probabilities(columns.pop("probability", None), columns.pop("log_probability", None)),
-        origin=origin,
-    )
-    if "next_observation" in columns:
-        steps.next_obs = observation_rows(
-            space, columns.pop("next_observation"), "the next observations", steps.obs.dtype
-        )
+    steps = steps_from(lambda role: columns.pop(role, None), request, origin)
     if unused := [
         name
         for name in names
@@ -207,6 +164,26 @@ def _read(frames: Iterable[Any], names: list[str], request: Request, origin: Ori
     return steps
 
 
+def _columns(
+    frames: Iterable[Any], roles: dict[str, list[str]], cells: Cells, ids: dict[str, int]
+) -> dict[str, Array]:
+    piles: dict[str, Pile] = defaultdict(Pile)
+    for frame in frames:
+        if frame[roles["reward"][0]].hasnans:
+            frame = frame.dropna(how="all")
+        for role, values in _numbers(frame, roles, cells, ids).items() if len(frame) else ():
+            shape = piles[role].row_shape
+            if shape not in (None, values.shape[1:]):
+                if values.ndim > 1 or not np.isnan(values).all():
+                    raise InputError(
+                        f"The lists in {listed(roles[role])} change length near row {frame.index[0]:,}. "
+                        "Give them one length."
+                    )
+                values = np.full((len(values), *(shape or ())), np.nan, np.float32)  # A block of blanks.
+            piles[role].add(values)
+    return {role: pile.rows() for role, pile in piles.items()}
+
+
 def _align_next(roles: dict[str, list[str]]) -> None:
     """Pair next_obs_x with obs_x, even if the two groups of columns are in different orders."""
     current = {plain(name).split("_", 1)[-1]: i for i, name in enumerate(roles["observation"])}
@@ -218,7 +195,7 @@ def _align_next(roles: dict[str, list[str]]) -> None:
         ]
 
 
-def _numbers(frame: Any, roles: dict[str, list[str]], cells: Cells, ids: dict[Any, int]) -> dict[str, Array]:
+def _numbers(frame: Any, roles: dict[str, list[str]], cells: Cells, ids: dict[str, int]) -> dict[str, Array]:
     """One block of the table, by role, in the smallest types that lose nothing."""
     block = {}
     for role, names in roles.items():
@@ -250,7 +227,7 @@ def _numbers(frame: Any, roles: dict[str, list[str]], cells: Cells, ids: dict[An
     return block
 
 
-def _episode_codes(columns: Any, ids: dict[Any, int]) -> Array:
+def _episode_codes(columns: Any, ids: dict[str, int]) -> Array:
     """Number the ids in order of appearance, across blocks."""
     if (blank := columns.isna().any(axis=1)).any():
         raise InputError(
@@ -260,9 +237,12 @@ def _episode_codes(columns: Any, ids: dict[Any, int]) -> Array:
     codes, values = pd.factorize(
         columns.iloc[:, 0] if columns.shape[1] == 1 else pd.MultiIndex.from_frame(columns)
     )
-    labels = ("/".join(map(str, value)) if isinstance(value, tuple) else str(value) for value in values)
+    texts = ("/".join(map(str, value)) if isinstance(value, tuple) else str(value) for value in values)
     # 7, 7.0 and " 7" are one episode.
-    numbers = [ids.setdefault(re.sub(r"^(\d+)[.,]0$", r"\1", label.strip()), len(ids)) for label in labels]
+    labels = [re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(normalize("NFKC", text).split())) for text in texts]
+    if labels[codes[-1]].lower() in ("total", "grand total", "sum", "mean", "average"):
+        raise InputError(f"Row {columns.index[-1]:,} is a {labels[codes[-1]]!r} row, not a step. Delete it.")
+    numbers = [ids.setdefault(label, len(ids)) for label in labels]
     found: Array = np.array(numbers, np.int32)[codes]
     return found
 
