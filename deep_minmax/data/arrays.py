@@ -54,6 +54,7 @@ def steps_from(fetch: Callable[[str], Any], request: Request, origin: Origin) ->
 
     obs, following = fetch("observation"), fetch("next_observation")
     space, kind = request.observation_space, request.options.observation_kind
+    notes = []
     if space is None:
         space = infer_space(obs, "the observations", kind)
         if (
@@ -61,6 +62,10 @@ def steps_from(fetch: Callable[[str], Any], request: Request, origin: Origin) ->
         ):  # A terminal state occurs only as a next one.
             states = [numeric(values, "the observations")[:].reshape(-1) for values in (obs, following)]
             space = discrete_space(np.concatenate(states))
+        if isinstance(space, Discrete) and kind == "auto":
+            notes.append(
+                f"The observations are read as {space}. For amounts, set log.observation_kind=continuous."
+            )
     request.check(space)
     obs = observation_rows(space, obs, "the observations")
     if following is not None:
@@ -80,6 +85,7 @@ def steps_from(fetch: Callable[[str], Any], request: Request, origin: Origin) ->
         done=whole("done"),
         probability=_probabilities(whole("probability"), whole("log_probability")),
         origin=origin,
+        notes=notes,
     )
 
 
@@ -104,6 +110,8 @@ def _by_path(arrays: Mapping[Any, Any]) -> dict[str, Any]:
             branch = found
             for parent in parents:
                 branch = branch.setdefault(parent, {})
+                if not isinstance(branch, dict):
+                    raise InputError(f"{parent!r} is both an array and a group, in {key!r}. Rename one.")
             branch[leaf] = value
     return found
 

@@ -40,9 +40,14 @@ def load_dataset(
         if space is not None and not isinstance(space, spaces.Space):
             raise InputError(f"{name} is a {type(space).__name__}. Give a Gymnasium space.")
     request = Request(LogOptions(**options), observation_space, action_space, encoder is not None)
-    data = (
-        source if isinstance(source, Transitions) else to_transitions(_read(source, request), request.options)
-    )
+    if not isinstance(source, Transitions):
+        data = to_transitions(_read(source, request), request.options)
+    elif request == Request(LogOptions(), None, None, request.has_encoder):
+        data = source
+    else:
+        raise InputError(
+            "These transitions are already loaded. Give the options with the log they came from."
+        )
     return data if encoder is None else with_encoder(data, encoder)
 
 
@@ -64,9 +69,10 @@ def _read(source: Any, request: Request) -> Steps:
 
         return read_minari(source.storage.data_path, request, source.id, source.episode_indices)
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        given = "an empty name" if isinstance(source, str) else f"of type {type(source).__name__}"
         raise InputError(
-            f"The dataset is {repr(source)[:60]}. Give a path, a Minari id, a MinariDataset, a dataframe, "
-            "or a mapping of arrays."
+            f"The dataset is {given}. Give a path, "
+            "a Minari id, a MinariDataset, a pandas dataframe, or a mapping of arrays."
         )
     path = Path(os.path.expanduser(source))
     if not os.path.isfile(path) or path.name in ("main_data.hdf5", "metadata.json"):

@@ -125,12 +125,12 @@ def read_minari(folder: Path, request: Request, source: str, indices: Iterable[i
         storage = metadata.get("data_format", "hdf5")
         if storage not in ("hdf5", "arrow", "parquet"):
             raise InputError(f"{source} is stored as {storage!r}. Save it as hdf5, arrow or parquet.")
-        scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
+        low, high = (np.float64(metadata.get(f"ref_{end}_score")) for end in ("min", "max"))
         origin = Origin(
             source,
             f"minari/{storage}",
             env_spec if isinstance(env_spec, dict) else None,
-            (float(scores[0]), float(scores[1])) if None not in scores else None,
+            (float(low), float(high)) if np.isfinite([low, high]).all() and low != high else None,
         )
         numbers = [int(index) for index in indices] if declared is None else indices
         read = (

@@ -1,6 +1,6 @@
 """How to read a log. The command exposes each field as `log.<name>=`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,8 +62,8 @@ class LogOptions:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and len(value) == 1):
                 raise InputError(f"log.{name} is {value!r}. Use a single character.")
-        if self.action_range is not None and not (
-            len(self.action_range) == 2 and self.action_range[0] < self.action_range[1]
+        if (span := self.action_range) is not None and not (
+            isinstance(span, Sized) and len(span) == 2 and span[0] < span[1]
         ):
             raise InputError(f"log.action_range is {self.action_range}. Use [low, high], such as [-1, 1].")
         if not isinstance(self.columns, Mapping) or set(self.columns) - set(ROLES):

@@ -13,6 +13,7 @@ from deep_minmax.data.spaces import Array, Space, width
 from deep_minmax.errors import InputError
 
 BLOCK_VALUES = 2**18  # Small enough to stay in the processor's cache.
+_MOST_STATES = 2_000  # Integers over a wider range are taken for amounts.
 _TOLERATED_ROUNDING = 1e-4  # As a share of a feature's standard deviation.
 
 
@@ -111,7 +112,9 @@ def infer_space(values: Any, name: str, kind: str, depth: int = 0) -> Space:
             raise InputError(
                 f"log.observation_kind=discrete needs one number a step, not {values.shape[1:]}."
             )
-        return discrete_space(values[:])
+        space = discrete_space(values[:])
+        if kind == "discrete" or space.n <= _MOST_STATES:
+            return space
     if values.dtype == np.uint8:
         return spaces.Box(0, 255, values.shape[1:] or (1,), np.uint8)
     return spaces.Box(-np.inf, np.inf, values.shape[1:] or (1,), np.float32)

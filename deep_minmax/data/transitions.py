@@ -45,7 +45,7 @@ class Transitions:
         return len(self.reward)
 
     def __repr__(self) -> str:
-        return f"<Transitions: {len(self):,} in {self.n_episodes:,} episodes, from {self.origin.source}>"
+        return f"Transitions(len={len(self)}, n_episodes={self.n_episodes}, source={self.origin.source!r})"
 
     @property
     def n_episodes(self) -> int:
@@ -61,7 +61,7 @@ class Transitions:
         """What the networks see of observations, before scaling. [B, D] -> [B, F] float64."""
         if self.encoder is not None:
             size = max(1, _ENCODED_VALUES // rows.shape[1])
-            return torch.cat([self._encode(rows[i : i + size]) for i in range(0, len(rows), size)])
+            return torch.cat([self._encode(rows[i : i + size]) for i in range(0, len(rows) or 1, size)])
         flat = torch.tensor(rows, dtype=torch.float64)
         columns, done = [], 0
         for column, start, count in categories(self.observation_space):
@@ -77,4 +77,4 @@ class Transitions:
         like = next(weights, torch.empty(0, dtype=torch.float32))
         batch = unflatten(self.observation_space, torch.tensor(rows, device=like.device), like.dtype)
         features = torch.as_tensor(self.encoder(batch))
-        return features.reshape(len(features), -1).cpu().double()
+        return features.unsqueeze(-1).flatten(1).cpu().double()

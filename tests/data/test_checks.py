@@ -99,6 +99,8 @@ def test_integer_states_are_categories_and_include_the_terminal_one():
     )
     assert data.observation_space == spaces.Discrete(3)
     assert data.features(data.next_obs).tolist() == [[0, 1, 0], [0, 0, 1]]
+    amounts = load_dataset({"obs": [0, 10**6], "action": [0, 0], "reward": [0, 1], "terminal": [0, 1]})
+    assert amounts.observation_space.shape == (1,)
 
 
 def test_grouped_observations_are_flattened_in_one_order(log, tmp_path):

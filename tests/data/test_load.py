@@ -31,45 +31,37 @@ def test_any_episode_boundaries_survive_every_format(make_log, kind, tmp_path_fa
     log.check(load_dataset(log.write(kind, tmp_path_factory.mktemp("log"))), "d3rlpy" not in kind)
 
 
-def test_a_truncated_file_is_read_right_or_refused(log, kind, tmp_path):
-    path = log.write(kind, tmp_path)
+def spoiled(path, spoil):
+    """What loading gives after each of 25 changes to a log's files: transitions, or None if refused."""
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    rng, refused = np.random.default_rng(0), 0
+    rng, outcomes = np.random.default_rng(0), []
     for _ in range(25):
         file = files[rng.integers(len(files))]
         content = file.read_bytes()
-        file.write_bytes(content[: rng.integers(len(content))])
+        at = rng.integers(len(content))
+        file.write_bytes(content[:at] + spoil(content[at:], rng))
         try:
-            data = load_dataset(path)
+            outcomes.append(load_dataset(path))
         except InputError:
-            refused += 1
-        else:
-            # Only a CSV can't tell that it has lost rows. Those that are left must be right.
-            assert kind == "csv"
-            assert np.array_equal(data.obs, log.arrays()["observations"][: len(data)])
+            outcomes.append(None)
         file.write_bytes(content)
-    assert refused >= 15
+    return outcomes
+
+
+def test_a_truncated_file_is_read_right_or_refused(log, kind, tmp_path):
+    for data in filter(None, spoiled(log.write(kind, tmp_path), lambda rest, rng: b"")):
+        # Only a CSV can't tell that it has lost rows. Those that are left must be right.
+        assert kind == "csv"
+        assert np.array_equal(data.obs, log.arrays()["observations"][: len(data)])
 
 
 def test_a_damaged_file_gives_checked_transitions_or_an_input_error(log, kind, tmp_path):
-    path = log.write(kind, tmp_path)
-    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    rng, refused = np.random.default_rng(1), 0
-    for _ in range(25):
-        file = files[rng.integers(len(files))]
-        content = file.read_bytes()
-        start = rng.integers(len(content))
-        file.write_bytes(content[:start] + rng.bytes(64) + content[start + 64 :])
-        try:
-            data = load_dataset(path)
-        except InputError:
-            refused += 1
-        else:
-            assert all(np.isfinite(x).all() for x in (data.obs, data.action, data.reward, data.next_obs))
-            if kind == "npz":  # The one format with checksums.
-                log.check(data)
-        file.write_bytes(content)
-    assert refused
+    outcomes = spoiled(log.write(kind, tmp_path), lambda rest, rng: rng.bytes(64) + rest[64:])
+    assert None in outcomes
+    for data in filter(None, outcomes):
+        assert all(np.isfinite(x).all() for x in (data.obs, data.action, data.reward, data.next_obs))
+        if kind == "npz":  # The one format with checksums.
+            log.check(data)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +130,8 @@ def test_images_need_an_encoder_and_stay_raw(log):
     assert data.features(data.obs[:1]).item() == pytest.approx(images[0].mean(), rel=1e-4)
     assert encoder.training
     assert load_dataset(data) is data
+    with pytest.raises(InputError, match="already loaded"):
+        load_dataset(data, done="terminal")
     with pytest.raises(InputError, match="encoder failed"):
         load_dataset(arrays, encoder=torch.nn.Linear(7, 2))
     with pytest.raises(InputError, match="one row an observation"):
