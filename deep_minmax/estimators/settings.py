@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from deep_minmax.errors import InputError
 
-_SHARES = {"envelope_share", "target_rate"}
+_SHARES = {"envelope_share"}
 _MAY_BE_ZERO = {"envelope_share", "critic_penalty", "weight_penalty"}
 
 
@@ -42,25 +42,119 @@ class Training(Settings):
     steps: int | None = None
     batch: int = 256
     width: int = 128
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Minimax(Training):
+class CriticTraining(Training):
+    """What every estimator with a neural critic sets."""
+
+    policy_inputs: bool = True  # The networks also see how the action differs from the policy's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Minimax(CriticTraining):
     """A critic against a bounded, odd weight network."""
 
     module = "minimax"
-    weight_bound: float = 50.0
+    weight_bound: float = 50.0  # c.
+    envelope_share: float = 0.7  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
+    adversary: bool = True
+    adversary_width: int = 32
+    damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a slow copy.
+    exact_solve: bool = True
+    replicas: int | None = None  # Critics averaged for each policy.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.adversary or self.damped):
+            raise InputError("Without estimator.adversary and estimator.damped nothing trains. Keep one.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class FQE(Training):
+class FQE(CriticTraining):
+    """Fitted Q-evaluation."""
+
     module = "fqe"
 
 
 @dataclass(frozen=True, kw_only=True)
+class Residual(CriticTraining):
+    """Minimises the squared Bellman residual."""
+
+    module = "residual"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(CriticTraining):
+    """Minimax Q-learning against a Gaussian kernel's unit ball."""
+
+    module = "kernel"
+    bandwidth: float = 0.5  # Times the median distance between inputs.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Settings):
+    """The exact game between linear classes, on fixed random features."""
+
+    module = "linear"
+    features: int = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lagrangian(CriticTraining):
+    """Learns d^π/ρ against a critic, and averages the rewards with it."""
+
+    module = "lagrangian"
+    critic_penalty: float = 0.0
+    weight_penalty: float = 1.0
+    use_reward: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoublyRobust(CriticTraining):
+    """FQE's value, corrected by its residuals under the learned ratio."""
+
+    module = "doubly_robust"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Training):
+    """Rollouts in a learned ensemble of dynamics models."""
+
+    module = "model"
+    width: int = 256
+    members: int = 2
+    episodes: int = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportanceSampling(Settings):
+    """Per-decision importance sampling, from the log's action probabilities."""
+
+    module = "importance"
+    self_normalized: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class FQI(Training):
+    """Fitted Q-iteration, which learns a greedy policy."""
+
     module = "fqi"
+    candidates: int = 16  # Continuous actions tried for each maximum.
 
 
-PRESETS: dict[str, Settings] = {"minimax": Minimax(), "minimax_plain": Minimax(weight_bound=10), "fqe": FQE()}
+PRESETS: dict[str, Settings] = {
+    "minimax": Minimax(),
+    "minimax_plain": Minimax(envelope_share=0.0, damped=False, exact_solve=False, policy_inputs=False),
+    "fqe": FQE(),
+    "residual": Residual(),
+    "kernel": Kernel(),
+    "linear": Linear(),
+    "mwl": Lagrangian(critic_penalty=1.0, weight_penalty=0.0, use_reward=False),
+    "dice": Lagrangian(),
+    "doubly_robust": DoublyRobust(),
+    "model": Model(),
+    "per_decision_is": ImportanceSampling(),
+    "self_normalized_is": ImportanceSampling(self_normalized=True),
+}

@@ -1,0 +1,146 @@
+"""What every estimator with a neural critic shares: its batches, its readings and its value."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
+from deep_minmax.learning.networks import Critic
+from deep_minmax.learning.objectives import bellman_residual
+from deep_minmax.learning.problem import Batch, Fit, Problem
+from deep_minmax.learning.sampling import resample, shuffled_grid, uniforms
+from deep_minmax.randomness import derive_seed
+
+BACKUPS_PER_REACH = 7  # The start's value forgets its initial guess as exp(−backups/reach).
+_LONGEST_ORDER = 2**22
+_STARTS_IN_READINGS = 512
+_START_DRAWS = 4
+_SLACK = 0.25  # A critic that leaves the range of returns by this share of it has diverged.
+
+
+def residual_of(critic: Critic, bootstrap: Critic, batch: Batch) -> Tensor:
+    """δ, with Q(s′) from `bootstrap`: the critic itself, or its slow copy."""
+    return bellman_residual(critic(batch.pair), batch.reward, batch.discount, bootstrap.bounded(batch.next_pair))
+
+
+def expected_inputs(
+    problem: Problem, state: Tensor, offset: Tensor, uniform: Tensor, remaining: Tensor | None, draws: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Inputs for (s, π(s)) and their chances, for an expectation over the action."""
+    for action, chance in problem.choices.listing(offset + state, uniform, draws):
+        yield problem.inputs(state, action, offset, remaining), chance.to(problem.run.device)
+
+
+def at_starts(problem: Problem, offset: Tensor, read: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    """`read` of (s₀, π(s₀)), averaged over the action, for one part of the starts at a time."""
+    for part in problem.log.starts.split(max(256, chunk_rows(problem.run.device) // len(offset))):
+        state = part.expand(len(offset), -1)
+        uniform = uniforms(part.shape, problem.storage, "starts", problem.run.seed)
+        listed = expected_inputs(problem, state, offset, uniform, problem.time_at_start(state), _START_DRAWS)
+        yield torch.stack([read(x) * chance[..., None] for x, chance in listed]).sum(0)
+
+
+def start_values(problem: Problem, critic: Critic, offset: Tensor) -> Tensor:
+    """Q(s₀, π(s₀)) for each start, in the log's `reward_unit`. [K, n_starts]."""
+    values = torch.cat(list(at_starts(problem, offset, lambda x: critic(x)[..., None])), 1)
+    return values.view(len(offset), -1, problem.log.n_starts).mean(1)
+
+
+def checked(problem: Problem, value: float) -> Fit:
+    """A value in the log's `reward_unit`, put in the range of returns, or else called diverged."""
+    (low, high), unit = problem.log.value_range, problem.log.reward_unit
+    slack = _SLACK * (high - low) + 1e-3
+    if low - slack <= value <= high + slack:
+        return Fit(min(max(value, low), high) * unit)
+    return Fit(
+        float("nan"),
+        f"It diverged: the estimate left the range of possible returns, {low * unit:.4g} to {high * unit:.4g}. "
+        "Use the default minimax estimator, or a lower learning rate.",
+    )
+
+
+@dataclass
+class Critics:
+    """One critic for each policy and replica. A replica's randomness is the same for every policy."""
+
+    problem: Problem
+    width: int
+    steps: int
+    batch: int
+    replicas: int = 1
+    network: Critic = field(init=False)
+    offset: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        log = self.problem.log
+        life = 1 / float((1 - log.flow_discount).mean())  # The logged steps that count, given terminals.
+        sizes = [self.problem.input_size, self.width, self.width, 1]
+        scale = max(life / 10, 0.3)
+        self.network = Critic(self.seeds("critic"), sizes, scale, log.value_range, log.horizon is not None)
+        self.network.biases[-1].data.fill_(float(log.reward.mean()) * life / scale)
+        self.network.to(self.problem.run.device)
+        self.offset = self.problem.offsets(self.replicas)
+
+    def seeds(self, role: str) -> list[int]:
+        own = [derive_seed(role, self.problem.run.seed, replica) for replica in range(self.replicas)]
+        return own * len(self.problem.policies)
+
+    def player(self, learning_rate: float, slow_copy: Critic | None = None) -> Player:
+        rate = min(max(BACKUPS_PER_REACH * self.problem.log.reach / self.steps, 0.03), 0.5)
+        return Player(self.network, learning_rate, slow_copy=slow_copy, copy_rate=rate)
+
+    def batches(self, density: Callable[[int, int], Tensor] | None = None) -> Callable[[int], Batch]:
+        """Rounds of batches, uniform or in proportion to `density`(policy, replica)."""
+        problem, count = self.problem, ROUND * self.batch
+        rounds = max(1, min(-(-self.steps // ROUND), _LONGEST_ORDER // count))
+        order = self.offset.new_empty(len(problem.policies), self.replicas, rounds * count, dtype=torch.int32)
+        for replica in range(self.replicas):
+            grid = shuffled_grid(rounds * count, problem.storage, "rows", problem.run.seed, replica)
+            for k in range(len(problem.policies)):
+                order[k, replica] = resample(density(k, replica) if density else problem.log.reward * 0 + 1, grid)
+
+        def draw(index: int) -> Batch:
+            rows = order.flatten(0, 1).unflatten(1, (rounds, count))[:, index % rounds].long()
+            own = [uniforms((2, count), problem.storage, "round", problem.run.seed, r, index) for r in range(self.replicas)]
+            uniform = torch.stack(own, 1).repeat(1, len(problem.policies), 1)
+            return Batch(*map(by_step, problem.batch(rows, self.offset, uniform)))
+
+        return draw
+
+    def some_starts(self, count: int, *key: object) -> Tensor:
+        """Inputs for (s₀, π(s₀)). [K, count, D]."""
+        problem = self.problem
+        pick, uniform = uniforms((2, count), problem.storage, "some starts", problem.run.seed, *key)
+        state = problem.log.starts[(pick.double() * len(problem.log.starts)).long()].expand(len(self.offset), -1)
+        return problem.chosen_inputs(state, self.offset, uniform, problem.time_at_start(state))
+
+    def train(
+        self,
+        players: dict[str, Player],
+        loss: Callable[[Batch, int], Tensor],
+        density: Callable[[int, int], Tensor] | None = None,
+        readings: Callable[[Batch, Tensor], dict[str, Tensor]] = lambda *_: {},
+    ) -> Curves:
+        """`readings` adds metrics, from a batch and its residuals in the log's reward units."""
+        starts, unit = self.some_starts(_STARTS_IN_READINGS), self.problem.log.reward_unit
+
+        def read(batch: Batch) -> dict[str, Tensor]:
+            residual = unit * residual_of(self.network, self.network, batch)
+            value = unit * self.network.bounded(starts).mean(-1)
+            return {"value": value, "residual_rms": residual.square().mean(-1).sqrt()} | readings(batch, residual)
+
+        return self.problem.run.train("critic", Learner(players, self.batches(density), loss, read), self.steps)
+
+    @torch.no_grad()
+    def values(self) -> Tensor:
+        """Each policy's value, in the log's `reward_unit`. [K]."""
+        return start_values(self.problem, self.network, self.offset).view(len(self.problem.policies), -1).mean(1)
+
+
+def fits_from(problem: Problem, values: Tensor, curves: Curves) -> list[Fit]:
+    """From each policy's value in the log's `reward_unit`."""
+    fits = [checked(problem, value) for value in values.tolist()]
+    return [Fit(fit.value, fit.failure, problem.run.curves(k, curves)) for k, fit in enumerate(fits)]

@@ -1,0 +1,111 @@
+"""The occupancy ratio d^π/ρ, learned from the flow equation."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
+from deep_minmax.learning.networks import LogRatio
+from deep_minmax.learning.objectives import flow_loss
+from deep_minmax.learning.problem import Problem
+from deep_minmax.learning.sampling import generator, resample, shuffled_grid, uniforms
+from deep_minmax.randomness import derive_seed
+
+WIDTH = 64
+BATCH = 256
+STARTS = 32  # In each batch.
+LEARNING_RATE = 2e-3
+ROUNDS_PER_POOL = 8
+POOL_SHARE = 0.7  # Of the rows drawn by the ratio so far. The rest keep every row in reach.
+# A deterministic policy's action is never logged exactly, so its ratio exists only once it is blurred.
+ACTION_BLUR = 0.1
+
+
+@dataclass(frozen=True)
+class Ratio:
+    network: LogRatio
+    values: Tensor  # [K, N] on the logged rows, with mean 1.
+    log_scale: Tensor  # [K], with values = exp(network − log_scale).
+
+
+class _Flow(NamedTuple):
+    inputs: Tensor  # Logged pairs, then their successors, then starts.
+    log_density: Tensor
+    discount: Tensor
+
+
+def base_density(log: Log) -> Tensor:
+    """Half uniform, and half the logging policy's own occupancy. [N], with mean 1."""
+    early = (1 - 1 / log.reach) ** (log.step - log.step.min()).float()
+    density: Tensor = 0.5 + 0.5 * early / early.mean()
+    return density
+
+
+def occupancy_ratio(problem: Problem) -> Ratio:
+    """Fitted once for a group of policies, whichever estimators ask."""
+    key = f"ratio {problem.policy_inputs}"
+    if key not in problem.shared:
+        problem.shared[key] = _fit(problem)
+    ratio: Ratio = problem.shared[key]
+    return ratio
+
+
+def _fit(problem: Problem) -> Ratio:
+    log, run, storage = problem.log, problem.run, problem.storage
+    offset, base, discount = problem.offsets(), base_density(log), log.flow_discount
+    size, count = len(offset), ROUND * BATCH
+    inputs = problem.logged_inputs(offset * 0, offset).shape[-1]
+    network = LogRatio([derive_seed("ratio", run.seed)] * size, [inputs, WIDTH, WIDTH, 1]).to(run.device)
+    pool = offset.new_zeros(size, ROUNDS_PER_POOL * count)
+    pool_density = base.new_zeros(pool.shape)
+    lowest, highest = log.action.aminmax(dim=0)
+
+    def log_ratios(rows: Tensor) -> Tensor:
+        parts = rows.split(max(256, chunk_rows(run.device) // size))
+        found = [network(problem.logged_inputs(part.expand(size, -1), offset)) for part in parts]
+        return torch.cat(found, 1).to(storage)
+
+    def refill(index: int) -> None:
+        grid = shuffled_grid(pool.shape[1], storage, "ratio pool", run.seed, index)
+        candidates = resample(base, grid)
+        lift = (log_ratios(candidates) - base[candidates].log()).softmax(-1) * len(candidates)
+        lift = POOL_SHARE * lift.nan_to_num(1) + 1 - POOL_SHARE
+        for k in range(size):
+            chosen = resample(lift[k], grid)
+            pool[k], pool_density[k] = candidates[chosen], (lift[k] * base[candidates])[chosen]
+
+    def draw(index: int) -> _Flow:
+        if index % ROUNDS_PER_POOL == 0:
+            refill(index)
+        part = slice(index % ROUNDS_PER_POOL * count, (index % ROUNDS_PER_POOL + 1) * count)
+        rows, source = pool[:, part], generator("ratio round", run.seed, index)
+        picks = torch.randint(len(log.starts), (ROUND, STARTS), generator=source).to(storage, non_blocking=True)
+        onward = log.next_state[rows].view(size, ROUND, BATCH)
+        states = torch.cat([onward, log.starts[picks].expand(size, -1, -1)], -1)
+        action = problem.choices.draw(offset[..., None] + states, uniforms(states.shape[1:], storage, index, run.seed))
+        if not log.is_discrete:
+            blur = ACTION_BLUR * torch.randn(action.shape[1:], generator=source).to(storage, non_blocking=True)
+            action = (action + blur).clamp(lowest, highest)
+        logged = problem.logged_inputs(rows, offset).unflatten(1, (ROUND, BATCH))
+        return _Flow(
+            torch.cat([logged, problem.inputs(states, action, offset[..., None])], 2).transpose(0, 1),
+            by_step(pool_density[:, part].log().to(run.device)),
+            by_step(discount[rows].to(run.device)),
+        )
+
+    def loss(flow: _Flow, _: int) -> Tensor:
+        here, onward, start = network(flow.inputs).split([BATCH, BATCH, STARTS], -1)
+        return flow_loss(here, flow.log_density, flow.discount, onward, start)
+
+    players = {"ratio": Player(network, LEARNING_RATE)}
+    learner = Learner(players, draw, loss, memory={"pool": pool, "pool_density": pool_density})
+    stage = "ratio" if problem.policy_inputs else "plain ratio"
+    replace(run, estimator="").train(stage, learner, max(400, min(problem.default_steps() // 8, 2000)))
+    with torch.no_grad():
+        values = log_ratios(torch.arange(len(log), device=storage)).exp_()
+    scale = values.mean(-1)
+    return Ratio(network, values.div_(scale[:, None]), scale.log())

@@ -1,0 +1,39 @@
+"""Drawing rows. Random numbers come from the CPU, so a seed means the same on every device."""
+
+import torch
+from torch import Tensor
+
+from deep_minmax.randomness import derive_seed
+
+
+def generator(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*key))
+
+
+def uniforms(shape: tuple[int, ...], device: torch.device, *key: object) -> Tensor:
+    return torch.rand(shape, generator=generator(*key)).to(device, non_blocking=True)
+
+
+def shuffled_grid(count: int, device: torch.device, *key: object) -> tuple[Tensor, Tensor]:
+    """Evenly spaced points in [0, 1) from a random offset, and a random order to read them in."""
+    source = generator(*key)
+    offset, order = float(torch.rand((), generator=source)), torch.randperm(count, generator=source)
+    return (torch.arange(count, dtype=torch.float64, device=device) + offset) / count, order.to(device)
+
+
+def resample(density: Tensor, grid: tuple[Tensor, Tensor]) -> Tensor:
+    """Rows in proportion to `density` [N], each as near to its expected count as can be."""
+    points, order = grid
+    total = density.cumsum(0, dtype=torch.float64)
+    return torch.searchsorted(total[:-1], points * total[-1], right=True)[order]
+
+
+def thin(density: Tensor, count: int, *key: object) -> tuple[Tensor, Tensor]:
+    """At most `count` distinct rows, and masses that sum to 1 and stand for `density`."""
+    if len(density) <= count:
+        return torch.arange(len(density), device=density.device), density / density.sum()
+    chance = (density * (count / density.sum())).clamp(max=1)
+    crossings = (chance.cumsum(0, dtype=torch.float64) + uniforms((), density.device, *key)).floor()
+    rows = crossings.diff(prepend=crossings.new_zeros(1)).nonzero()[:, 0]
+    mass = density[rows] / chance[rows]
+    return rows, mass / mass.sum()
