@@ -44,7 +44,10 @@ def open_file(path: Path) -> Any:
     """With small caches: each array is read once, and setting up the default ones takes longer than that."""
     file = h5py.File(path, "r", rdcc_nslots=1)
     config = file.id.get_mdc_config()
-    config.set_initial_size, config.initial_size, config.min_size, config.max_size = 1, 2**18, 2**18, 2**18
+    # The episodes' names are in one block. It must fit, or each look-up reads it again.
+    names = h5py.h5o.get_info(file["/"].id).meta_size.obj.heap_size
+    config.set_initial_size = 1
+    config.initial_size = config.min_size = config.max_size = min(2**18 + names, 2**27)
     file.id.set_mdc_config(config)
     return file
 
