@@ -29,6 +29,7 @@ from deep_minmax.command.config import Config, checked, preset
 from deep_minmax.command.conversion import suggestion
 from deep_minmax.errors import InputError
 from deep_minmax.estimators.settings import PRESETS
+from deep_minmax.folders import locked
 from deep_minmax.reporting.names import folder_name
 from deep_minmax.reporting.tables import printable
 
@@ -176,7 +177,7 @@ def _sweep(hydra: Hydra, args: Namespace) -> int:
     first = configs[0]
     identity = [config.plain() | {"overwrite": False} for config in configs]
     wanted = Path(first.out).expanduser() if first.out else folders.default_folder("sweep", identity)
-    with folders.locked(wanted, or_next=not first.out) as folder:
+    with locked(wanted, or_next=not first.out) as folder:
         if not (folder / folders.SWEEP_FILE).exists():
             folders.refuse_foreign_files(folder)
         place = [f"hydra.sweep.dir={arguments.quoted(str(folder.absolute()))}", "hydra.sweep.subdir=."]

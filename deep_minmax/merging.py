@@ -62,6 +62,7 @@ def _question(result: Result) -> dict[str, Any]:
         "gamma": result.gamma,
         "horizon": result.horizon,
         "starts": result.config.get("starts"),
+        "the set of starts": result.config.get("inputs", {}).get("the set of starts"),
     }
 
 

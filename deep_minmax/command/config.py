@@ -56,6 +56,7 @@ class Config:
     self_check: bool = False
     seed: int = 0
     device: str = defaults.DEVICE
+    reduced_precision: bool = True
     preset: str = defaults.ESTIMATOR  # Set by the `estimator` group, and stored as estimator.name.
     estimator: Settings = PRESETS[defaults.ESTIMATOR]
     compare: tuple[str, ...] = ()

@@ -4,52 +4,30 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from deep_minmax.command.config import Config
 from deep_minmax.errors import InputError
 from deep_minmax.files import write_atomically
+from deep_minmax.folders import differences, flattened, locked
 from deep_minmax.reporting.names import digest, folder_name
 from deep_minmax.result import RESULT_FILE
 
 RUNS = Path("runs")
-RECORD_FILE, LOCK_FILE, CONFIG_FILE, SWEEP_FILE = ".run.json", ".lock", "config.yaml", "multirun.yaml"
+RECORD_FILE, CONFIG_FILE, SWEEP_FILE = ".run.json", "config.yaml", "multirun.yaml"
 CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
 POLICY_FILE, ROLLOUTS_FILE, SUMMARY_FILE = "policy.safetensors", "rollouts.json", "summary.json"
-WORK = (RESULT_FILE, POLICY_FILE, ROLLOUTS_FILE, CHECKPOINTS)
-OUTPUTS = (*WORK, SUMMARY_FILE, "report.html", EVENTS, CONFIG_FILE)
+ANSWERS = (RESULT_FILE, POLICY_FILE, ROLLOUTS_FILE)
+OUTPUTS = (*ANSWERS, CHECKPOINTS, SUMMARY_FILE, "report.html", EVENTS, CONFIG_FILE)
 _NOT_COMPARED = ("out", "overwrite", "device")  # A run may move to another machine.
 
 
 def default_folder(name: str, identity: object) -> Path:
     """The same for the same work, so that a command without `out` resumes too."""
     return RUNS / f"{folder_name(Path(name).stem or 'run')}-{digest(json.dumps(identity, sort_keys=True))}"
-
-
-@contextmanager
-def locked(folder: Path, *, or_next: bool = False) -> Iterator[Path]:
-    """Hold `folder`, or with `or_next` the first of folder, folder-2 ... that no running process holds."""
-    for attempt in count(1):
-        candidate = folder if attempt == 1 else folder.with_name(f"{folder.name}-{attempt}")
-        candidate.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(candidate / LOCK_FILE)  # The system frees it even after kill -9.
-        try:
-            lock.acquire(blocking=False)
-            break
-        except filelock.Timeout:
-            if not or_next:
-                raise InputError(
-                    f"Another run is using {folder}. Wait for it, or choose another out."
-                ) from None
-    try:
-        yield candidate
-    finally:
-        lock.release()
 
 
 @contextmanager
@@ -75,48 +53,29 @@ def refuse_foreign_files(folder: Path) -> None:
         raise InputError(f"{folder} already holds {found[0]}, from other work. Choose another out.")
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested settings by their dotted names."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def _prepare(folder: Path, record: dict[str, Any], overwrite: bool) -> None:
     if (folder / SWEEP_FILE).exists():
         raise InputError(f"{folder} holds a sweep. Choose another out, or add -m to continue the sweep.")
     if not (folder / RECORD_FILE).exists():
         refuse_foreign_files(folder)
-    elif overwrite or not _has_work(folder):
-        for path in (folder / name for name in OUTPUTS):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    elif changes := list(_changes(folder, record)):
-        raise InputError(
-            f"{folder} holds another run: {'; '.join(changes[:4])}. "
-            "Choose another out, or add overwrite=true to discard that run."
-        )
+    else:
+        changes = list(differences(folder / RECORD_FILE, record))
+        finished = any((folder / name).exists() for name in ANSWERS)
+        # A run that was refused before it trained has nothing to lose, so its correction may take the folder.
+        untouched = not finished and not any((folder / CHECKPOINTS).rglob("*.safetensors"))
+        if untouched or (overwrite and (finished or changes)):
+            _clear(folder)
+        elif changes:
+            raise InputError(
+                f"{folder} holds another run: {'; '.join(changes[:4])}. "
+                "Choose another out, or add overwrite=true to discard that run."
+            )
     write_atomically(folder / RECORD_FILE, json.dumps(record).encode())
 
 
-def _has_work(folder: Path) -> bool:
-    """False after a run that was refused before it trained, whose corrected command may take the folder."""
-    return any(path.is_file() or any(path.rglob("*.*")) for path in (folder / name for name in WORK))
-
-
-def _changes(folder: Path, record: dict[str, Any]) -> Iterator[str]:
-    try:
-        stored = json.loads((folder / RECORD_FILE).read_bytes())
-        settings, inputs = stored["settings"], stored["inputs"]
-    except (ValueError, KeyError, TypeError):
-        yield f"its {RECORD_FILE} is damaged"
-        return
-    for key in settings | record["settings"]:
-        old, new = (json.dumps(side.get(key), ensure_ascii=False) for side in (settings, record["settings"]))
-        if old != new:
-            yield f"{key} was {old} and is now {new}"
-    for name in inputs | record["inputs"]:
-        old, new = inputs.get(name), record["inputs"].get(name)
-        if old != new:
-            yield f"{name} {'has changed' if old and new else 'is gone' if old else 'is new'}"
+def _clear(folder: Path) -> None:
+    # The answers go last: until then, an interrupted clearing still counts as the old, finished run.
+    for path in (folder / name for name in reversed(OUTPUTS)):
+        if path.is_dir():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)

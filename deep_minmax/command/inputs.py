@@ -1,6 +1,5 @@
 """The log, policies and start states that a config names, and their fingerprints."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -9,18 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from deep_minmax import resuming
 from deep_minmax.command.config import Config
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.summary import fingerprint
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.errors import InputError
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.user_code import load_object
-from deep_minmax.randomness import seeded
-
-FINGERPRINT_ROWS = 4096
 
 
 def log(config: Config) -> Transitions:
@@ -52,25 +48,10 @@ def starts(config: Config) -> str | Array:
 
 
 def fingerprints(data: Transitions, named: Mapping[str, Any], first: str | Array = "log") -> dict[str, str]:
-    """What each input holds, since a file may change under its name. A policy is known by its actions."""
-    found = {"the log": fingerprint(data)}
-    if not isinstance(first, str):
-        found["the starts"] = hashlib.sha256(first.tobytes()).hexdigest()
-    rows = data.obs[:: max(1, len(data) // FINGERPRINT_ROWS)]
-    for name, policy in named.items():
-        try:
-            with seeded(0):
-                actions = bind(policy, data.observation_space, data.action_space, rows, name).act(rows)
-            found[f"the policy {name}"] = _signature(actions.numpy())
-        except InputError:  # The evaluation reports this.
-            found[f"the policy {name}"] = "unusable"
-    return found
-
-
-def _signature(actions: Array) -> str:
-    """Rounded random projections. A hash would change with the last bit, which differs between machines."""
-    directions = np.random.RandomState(0).normal(size=(2, actions.size)) / actions.size**0.5
-    return str((np.round(directions @ actions.ravel(), 4) + 0.0).tolist())
+    """Of the log, the policies, and the starts if they come from a file."""
+    spaces = data.observation_space, data.action_space
+    bound = [bind(policy, *spaces, data.obs, name) for name, policy in named.items()]
+    return resuming.fingerprints(data, bound, None if isinstance(first, str) else first)
 
 
 def _imported(key: str, source: str) -> Any:

@@ -51,6 +51,7 @@ def evaluate(config: Config) -> int | None:
                     intervals=config.intervals,
                     self_check=config.self_check,
                     device=config.device,
+                    reduced_precision=config.reduced_precision,
                     checkpoints=folder / folders.CHECKPOINTS,
                     observers=(bar, board),
                 )
@@ -143,6 +144,7 @@ def fqi(config: Config) -> None:
                     settings=config.fqi,
                     seed=config.seed,
                     device=config.device,
+                    checkpoints=folder / folders.CHECKPOINTS,
                     observers=(bar, TensorBoard(folder / folders.EVENTS)),
                 )
     terminal.say(f"The greedy policy is in {file}. Evaluate it before you trust it.")

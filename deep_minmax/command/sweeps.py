@@ -8,6 +8,7 @@ from pathlib import Path
 
 from deep_minmax.command import folders
 from deep_minmax.errors import InputError
+from deep_minmax.folders import flattened
 from deep_minmax.merging import merge
 from deep_minmax.reporting import terminal
 from deep_minmax.reporting.html import write_report
@@ -80,7 +81,7 @@ def _labels(
 ) -> list[dict[str, str]]:
     """For each result, its names with the settings that differ among the results that use them."""
     commands = [result.config.get("command", {}) for result in results]
-    settings = [dict(folders.flattened({key: command.get(key) for key in sections})) for command in commands]
+    settings = [dict(flattened({key: command.get(key) for key in sections})) for command in commands]
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for result, own in zip(results, settings, strict=True):
         for name in names_in(result):

@@ -108,7 +108,7 @@ def logging_sentences(result: Result) -> list[str]:
     elif check:
         outcome = {
             True: " Its interval holds the logged value.",
-            False: " Its interval misses the logged value: the clone or the estimator is off on this log.",
+            False: " Its interval misses the logged value.",
             None: "",
         }[interval_held(check, logged)]
         interval = "" if math.isnan(check.low) else f"{span(check)}, "

@@ -45,9 +45,8 @@ def evaluate(command):
         timeouts=np.arange(600) % 20 == 19,
     )
     Path("mine.py").write_text(POLICIES)
-    usual = (
-        "dataset=log.npz policy=mine.py:right gamma=0.5 intervals=false estimator.steps=20 estimator.width=16"
-    )
+    usual = "dataset=log.npz policy=mine.py:right gamma=0.5 intervals=false"
+    usual += " estimator=fqe estimator.steps=20 estimator.width=16"
 
     def run(line="", *more):
         given = {argument.split("=")[0] for argument in [*line.split(), *more]}

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deep_minmax.command import folders
+from deep_minmax.folders import locked
 from deep_minmax.reporting.terminal import ProgressBar
 from deep_minmax.result import Result
 
@@ -40,7 +40,7 @@ def test_without_out_only_the_same_work_shares_a_folder(evaluate):
     evaluate()
     assert "already finished" in evaluate().err
     (folder,) = Path("runs").iterdir()
-    with folders.locked(folder):
+    with locked(folder):
         assert "Another run is using" in evaluate(f"out={folder}").err
         assert evaluate().status == 0
     evaluate("seed=1")

@@ -10,7 +10,9 @@ from tests import made_up
 
 
 def test_evaluate_gives_the_known_values_and_a_whole_folder(evaluate):
-    done = evaluate("policy=mine.py:left,mine.py:right estimator.steps=600 estimator.width=32 out=run")
+    done = evaluate(
+        "policy=mine.py:left,mine.py:right estimator=minimax estimator.steps=600 estimator.width=32 out=run"
+    )
     result = dm.Result.load("run")
     assert done.status == 0
     assert [result.estimate(name).value for name in ("left", "right")] == pytest.approx([0, 2], abs=0.15)
