@@ -40,8 +40,11 @@ def fit(settings: Minimax, problem: Problem) -> list[Fit]:
 def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Game:
     log, run, bound = problem.log, problem.run, settings.weight_bound
     replicas = settings.replicas or (REPLICAS_FOR_INTERVALS if for_intervals else 1)
-    critics = Critics(problem, settings.width, settings.steps or problem.default_steps(), settings.batch, replicas)
-    critic, sizes = critics.network, [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
+    critics = Critics(problem, settings.width, settings.steps or log.default_steps, settings.batch, replicas)
+    critic, sizes = (
+        critics.network,
+        [problem.input_size, settings.adversary_width, settings.adversary_width, 1],
+    )
     sign = Sign(critics.seeds("sign"), sizes).to(run.device)
     slow_copy = critic.frozen_copy() if settings.damped else None
     if settings.envelope_share:
@@ -63,7 +66,10 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
             total = total + damping(u) if settings.damped else total
         return total
 
-    weights, mean_m = _Weights(problem, critics, m, sign, bound), m.mean(-1).repeat_interleave(replicas).to(run.device)
+    weights, mean_m = (
+        _Weights(problem, critics, m, sign, bound),
+        m.mean(-1).repeat_interleave(replicas).to(run.device),
+    )
 
     def readings(batch: Batch, residual: Tensor) -> dict[str, Tensor]:
         return {"game_value": mean_m * minimax_loss(sign(batch.pair), residual)} | weights.readings()
@@ -79,7 +85,9 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
         (k, replica), one = divmod(member, replicas), slice(member, member + 1)
         tests = sign.members(one).features if settings.adversary else None
         solutions[k].append(
-            solve_last_layer(problem, critic.members(one), critics.offset[one], m[k], held_out(replica), tests, replica)
+            solve_last_layer(
+                problem, critic.members(one), critics.offset[one], m[k], held_out(replica), tests, replica
+            )
         )
         for observer in run.observers:
             observer.progress("Solving the last layers", member + 1, len(critics.offset))

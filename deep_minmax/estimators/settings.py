@@ -65,6 +65,11 @@ class Minimax(CriticTraining):
     exact_solve: bool = True
     replicas: int | None = None  # Critics averaged for each policy.
 
+    @property
+    def can_judge(self) -> bool:
+        """Whether this game has the parts that intervals and verdicts are measured from."""
+        return self.damped and self.exact_solve and self.envelope_share > 0
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.adversary or self.damped):

@@ -33,7 +33,9 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         found, is_newer = details["kind"], details["format_version"] > FORMAT_VERSION
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is missing, damaged or not a saved {kind} of deep-minmax: {error}") from error
+        raise InputError(
+            f"{path} is missing, damaged or not a saved {kind} of deep-minmax: {error}"
+        ) from error
     if found != kind:
         raise InputError(f"{path} holds a saved {found}, not a {kind}.")
     if is_newer:

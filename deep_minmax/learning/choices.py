@@ -12,6 +12,7 @@ from deep_minmax.data.spaces import Array
 from deep_minmax.errors import InputError
 from deep_minmax.learning.log import Log, Scales
 from deep_minmax.policies.bound import BoundPolicy
+from deep_minmax.progress import Observer
 from deep_minmax.randomness import derive_seed, seeded
 
 _DRAWS_FOR_MEAN = 8
@@ -39,7 +40,9 @@ class Choices:
     draws: Tensor  # [K·S, draws, A]. Empty for Discrete actions, which are drawn afresh from `means`.
 
     @classmethod
-    def ask(cls, log: Log, policies: Sequence[BoundPolicy], seed: int) -> tuple[Self, dict[str, str]]:
+    def ask(
+        cls, log: Log, policies: Sequence[BoundPolicy], seed: int, observers: Sequence[Observer] = ()
+    ) -> tuple[Self, dict[str, str]]:
         """Also gives the error of each policy that failed."""
         shape, count = (len(policies), len(log.states)), draws_kept(log)
         dtype = torch.float32 if log.is_discrete else torch.float16
@@ -61,6 +64,8 @@ class Choices:
                         draws[k, where] = kept.to(means.device).clamp(-_FARTHEST, _FARTHEST)
             except InputError as error:
                 failures[policy.name] = str(error)
+            for observer in observers:
+                observer.progress("Asking the policies", k + 1, len(policies))
         return cls(means.flatten(0, 1), draws.flatten(0, 1)), failures
 
     def mean(self, index: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
 from deep_minmax.learning.networks import Critic
 from deep_minmax.learning.objectives import bellman_residual
@@ -21,9 +22,26 @@ _START_DRAWS = 4
 _SLACK = 0.25  # A critic that leaves the range of returns by this share of it has diverged.
 
 
+def new_critic(log: Log, seeds: list[int], inputs: int, width: int) -> Critic:
+    """It starts at the log's mean return, with outputs of about 10 for a typical one."""
+    life = 1 / float((1 - log.flow_discount).mean())  # The logged steps that count, given terminals.
+    critic = Critic(
+        seeds, [inputs, width, width, 1], max(life / 10, 0.3), log.value_range, log.horizon is not None
+    )
+    critic.biases[-1].data.fill_(float(log.reward.mean()) * life / critic.scale)
+    return critic
+
+
+def copy_rate(log: Log, steps: int) -> float:
+    """As slow as still lets values travel the whole reach."""
+    return min(max(BACKUPS_PER_REACH * log.reach / steps, 0.03), 0.5)
+
+
 def residual_of(critic: Critic, bootstrap: Critic, batch: Batch) -> Tensor:
     """δ, with Q(s′) from `bootstrap`: the critic itself, or its slow copy."""
-    return bellman_residual(critic(batch.pair), batch.reward, batch.discount, bootstrap.bounded(batch.next_pair))
+    return bellman_residual(
+        critic(batch.pair), batch.reward, batch.discount, bootstrap.bounded(batch.next_pair)
+    )
 
 
 def expected_inputs(
@@ -75,12 +93,7 @@ class Critics:
     offset: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
-        log = self.problem.log
-        life = 1 / float((1 - log.flow_discount).mean())  # The logged steps that count, given terminals.
-        sizes = [self.problem.input_size, self.width, self.width, 1]
-        scale = max(life / 10, 0.3)
-        self.network = Critic(self.seeds("critic"), sizes, scale, log.value_range, log.horizon is not None)
-        self.network.biases[-1].data.fill_(float(log.reward.mean()) * life / scale)
+        self.network = new_critic(self.problem.log, self.seeds("critic"), self.problem.input_size, self.width)
         self.network.to(self.problem.run.device)
         self.offset = self.problem.offsets(self.replicas)
 
@@ -89,7 +102,7 @@ class Critics:
         return own * len(self.problem.policies)
 
     def player(self, learning_rate: float, slow_copy: Critic | None = None) -> Player:
-        rate = min(max(BACKUPS_PER_REACH * self.problem.log.reach / self.steps, 0.03), 0.5)
+        rate = copy_rate(self.problem.log, self.steps)
         return Player(self.network, learning_rate, slow_copy=slow_copy, copy_rate=rate)
 
     def batches(self, density: Callable[[int, int], Tensor] | None = None) -> Callable[[int], Batch]:
@@ -100,11 +113,16 @@ class Critics:
         for replica in range(self.replicas):
             grid = shuffled_grid(rounds * count, problem.storage, "rows", problem.run.seed, replica)
             for k in range(len(problem.policies)):
-                order[k, replica] = resample(density(k, replica) if density else problem.log.reward * 0 + 1, grid)
+                order[k, replica] = resample(
+                    density(k, replica) if density else problem.log.reward * 0 + 1, grid
+                )
 
         def draw(index: int) -> Batch:
             rows = order.flatten(0, 1).unflatten(1, (rounds, count))[:, index % rounds].long()
-            own = [uniforms((2, count), problem.storage, "round", problem.run.seed, r, index) for r in range(self.replicas)]
+            own = [
+                uniforms((2, count), problem.storage, "round", problem.run.seed, r, index)
+                for r in range(self.replicas)
+            ]
             uniform = torch.stack(own, 1).repeat(1, len(problem.policies), 1)
             return Batch(*map(by_step, problem.batch(rows, self.offset, uniform)))
 
@@ -114,7 +132,9 @@ class Critics:
         """Inputs for (s₀, π(s₀)). [K, count, D]."""
         problem = self.problem
         pick, uniform = uniforms((2, count), problem.storage, "some starts", problem.run.seed, *key)
-        state = problem.log.starts[(pick.double() * len(problem.log.starts)).long()].expand(len(self.offset), -1)
+        state = problem.log.starts[(pick.double() * len(problem.log.starts)).long()].expand(
+            len(self.offset), -1
+        )
         return problem.chosen_inputs(state, self.offset, uniform, problem.time_at_start(state))
 
     def train(
@@ -130,14 +150,20 @@ class Critics:
         def read(batch: Batch) -> dict[str, Tensor]:
             residual = unit * residual_of(self.network, self.network, batch)
             value = unit * self.network.bounded(starts).mean(-1)
-            return {"value": value, "residual_rms": residual.square().mean(-1).sqrt()} | readings(batch, residual)
+            return {"value": value, "residual_rms": residual.square().mean(-1).sqrt()} | readings(
+                batch, residual
+            )
 
-        return self.problem.run.train("critic", Learner(players, self.batches(density), loss, read), self.steps)
+        return self.problem.run.train(
+            "critic", Learner(players, self.batches(density), loss, read), self.steps
+        )
 
     @torch.no_grad()
     def values(self) -> Tensor:
         """Each policy's value, in the log's `reward_unit`. [K]."""
-        return start_values(self.problem, self.network, self.offset).view(len(self.problem.policies), -1).mean(1)
+        return (
+            start_values(self.problem, self.network, self.offset).view(len(self.problem.policies), -1).mean(1)
+        )
 
 
 def fits_from(problem: Problem, values: Tensor, curves: Curves) -> list[Fit]:

@@ -80,7 +80,10 @@ def solve_last_layer(
         listed = expected_inputs(problem, log.next_state[own], offset, uniform[0, span], then, draws=1)
         basis, onward = critic.basis(x)[0], reduce(add, (critic.basis(z)[0] * p.T for z, p in listed))
         reward, discount = log.reward[own[0]].to(device), log.discount[own[0]].to(device)
-        residual = bellman_residual(basis @ theta, reward, discount, (onward @ theta).clamp(critic.low, critic.high))
+        next_q = onward @ theta
+        bounded = next_q.clamp(critic.low, critic.high)
+        residual = bellman_residual(basis @ theta, reward, discount, bounded)
+        discount = discount * (bounded == next_q)  # A bootstrap held at the bound doesn't move with θ.
         tests = basis if more_tests is None else torch.cat([basis, more_tests(x)[0]], 1)
         parts.append(_Part(tests, basis.addcmul(discount[:, None], onward, value=-1), residual))
         games.append(LinearGame.on(mass[span], *parts[-1]))
@@ -90,12 +93,18 @@ def solve_last_layer(
     game = reduce(add, games)
     penalty = pull / log.reach**2 * regularized((game.gram[: len(theta), : len(theta)] + spread) / 2)
     response = game.response(penalty)
-    change, blind_change = (response @ game.imbalance).float(), reduce(add, games[:n_seen]).solve(penalty).float()
-    at_start = reduce(add, (part.sum(1)[0] for part in at_starts(problem, offset, critic.basis))) / len(log.starts)
+    change, blind_change = (
+        (response @ game.imbalance).float(),
+        reduce(add, games[:n_seen]).solve(penalty).float(),
+    )
+    at_start = reduce(add, (part.sum(1)[0] for part in at_starts(problem, offset, critic.basis))) / len(
+        log.starts
+    )
     direction = -(at_start.double() @ response).float()
     weight = mass * torch.cat([part.tests @ direction for part in parts])
     residual, blind_residual = (
-        torch.cat([part.residual + part.differences @ each for part in parts]) for each in (change, blind_change)
+        torch.cat([part.residual + part.differences @ each for part in parts])
+        for each in (change, blind_change)
     )
     critic.set_last_layer((theta + change)[None])
     values = start_values(problem, critic, offset)[0].cpu()

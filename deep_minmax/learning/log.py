@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -76,6 +76,7 @@ class Log:
     block: Tensor  # [N]: episodes, with very long ones cut up. Blocks count as independent.
     reward_unit: float
     value_range: tuple[float, float]  # Of returns, in `reward_unit`.
+    shared: dict[object, Any] = field(default_factory=dict)  # Work that doesn't depend on the policy.
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -97,6 +98,13 @@ class Log:
     def flow_discount(self) -> Tensor:
         """[N] the chance of going on. A finite horizon acts as the discount with the same reach."""
         return self.discount if self.horizon is None else (self.discount > 0) * (1 - 1 / self.reach)
+
+    @property
+    def default_steps(self) -> int:
+        """More for a larger log, which has more to fit, and for a longer reach, which needs more backups."""
+        for_size = min(max(8000 * (len(self) / 500_000) ** 0.3, 1500), 12_000)
+        for_reach = min(max(math.sqrt(self.reach / 100), 0.5), 10)
+        return 100 * round(for_size * for_reach / 100)
 
     @classmethod
     def build(
@@ -132,7 +140,10 @@ class Log:
             block=torch.tensor(block.cumsum() - 1, device=device),
             reward_unit=unit,
             # An episode may end at any time, so 0 is always in range.
-            value_range=(min(float(reward.min()), 0) * reach / unit, max(float(reward.max()), 0) * reach / unit),
+            value_range=(
+                min(float(reward.min()), 0) * reach / unit,
+                max(float(reward.max()), 0) * reach / unit,
+            ),
         )
 
 

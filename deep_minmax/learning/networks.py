@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,15 @@ class Stack(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.biases[-1], self.features(x), self.weights[-1])
 
+    @classmethod
+    def from_state(cls, state: dict[str, Tensor], **options: Any) -> Self:
+        weights = [state[f"weights.{i}"] for i in range(len(state) // 2)]
+        stack = cls(
+            [0] * len(weights[0]), [weights[0].shape[1], *(each.shape[2] for each in weights)], **options
+        )
+        stack.load_state_dict(state)
+        return stack.requires_grad_(False)
+
     def frozen_copy(self) -> Self:
         return copy.deepcopy(self).requires_grad_(False)
 
@@ -99,6 +108,14 @@ class Critic(Stack):
     def set_last_layer(self, theta: Tensor) -> None:
         self.weights[-1].data.copy_(theta[:, :-1, None] / self.scale)
         self.biases[-1].data.copy_(theta[:, -1:, None] / self.scale)
+
+
+def best_candidate(critic: Critic, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """The highest Q among `actions` [C, A] in each of `states` [B, F], and that action's index."""
+    shape = (len(states), len(actions), -1)
+    pairs = pair_inputs(states[:, None].expand(shape), actions.expand(shape), None)
+    values, indices = critic(pairs.flatten(0, 1)[None]).view(shape[:2]).max(-1)
+    return values, indices
 
 
 class Sign(Stack):

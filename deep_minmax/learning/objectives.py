@@ -21,13 +21,13 @@ def damping(values: Tensor) -> Tensor:
     return 0.5 * values.square().mean(-1)
 
 
-def kernel_loss(x: Tensor, residual: Tensor, bandwidth: float) -> Tensor:
+def kernel_loss(x: Tensor, residual: Tensor) -> Tensor:
     """The square of max ℓ̂ over the unit ball of a Gaussian kernel's space. x is [K, B, D].
 
     A row is never paired with itself, which would add its noise and bias the minimum.
     """
     size = residual.shape[-1]
-    kernel = torch.exp(-0.5 * (torch.cdist(x, x) / bandwidth).square())
+    kernel = torch.exp(-0.5 * torch.cdist(x, x).square().clamp(max=60))
     kernel.diagonal(dim1=-2, dim2=-1).zero_()
     return (residual[:, None] @ kernel @ residual[..., None]).flatten() / (size * max(size - 1, 1))
 

@@ -1,6 +1,5 @@
 """What an estimator is given, a log and a group of policies, and what it gives back."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from deep_minmax.learning.loop import Curves, Learner, train
 from deep_minmax.learning.networks import pair_inputs, time_inputs
 from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.progress import Observer
+from deep_minmax.randomness import derive_seed
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Run:
     observers: Sequence[Observer] = ()
     estimator: str = ""
     policies: Sequence[str] = ()
+    group: int = 0  # Which of the groups of policies these are.
 
     def train(self, stage: str, learner: Learner[Any], steps: int) -> Curves:
         """`stage` names the checkpoint. Readings are averaged over each policy's replicas."""
@@ -63,7 +64,7 @@ class Run:
                     own = {name: float(self.of_policy(k, values)) for name, values in reading.items()}
                     observer.metrics(self.estimator, policy, step, own)
 
-        name = f"{task.replace(' ', '-')}.safetensors"
+        name = f"{stage.replace(' ', '-')}-{derive_seed(self.estimator):08x}-{self.group}.safetensors"
         checkpoint = Checkpoint(self.checkpoints / name) if self.checkpoints else None
         with matmul_precision(self.reduced_precision):
             return train(learner, steps, checkpoint=checkpoint, on_reading=tell)
@@ -97,18 +98,14 @@ class Problem:
         first = torch.zeros(1, dtype=torch.int64, device=self.storage)
         return self.logged_inputs(first, first, self.time_at_start(first)).shape[-1]
 
-    def default_steps(self) -> int:
-        """More for a larger log, which has more to fit, and for a longer reach, which needs more backups."""
-        for_size = min(max(8000 * (len(self.log) / 500_000) ** 0.3, 1500), 12_000)
-        for_reach = min(max(math.sqrt(self.log.reach / 100), 0.5), 10)
-        return 100 * round(for_size * for_reach / 100)
-
     def offsets(self, replicas: int = 1) -> Tensor:
         """Where each member's policy begins in `choices`. [K·replicas, 1]."""
         members = torch.arange(len(self.policies) * replicas, device=self.storage)
         return (members // replicas * len(self.log.states))[:, None]
 
-    def inputs(self, state: Tensor, action: Tensor, offset: Tensor, remaining: Tensor | None = None) -> Tensor:
+    def inputs(
+        self, state: Tensor, action: Tensor, offset: Tensor, remaining: Tensor | None = None
+    ) -> Tensor:
         """What a network sees of states [K, B] and scaled actions [K, B, A]."""
         mean = self.choices.mean(offset + state) if self.policy_inputs else None
         x = pair_inputs(embedding(state, self.log.states), action, mean)
@@ -133,7 +130,10 @@ class Problem:
         horizon = self.log.horizon
         if horizon is None:
             return None
-        return horizon - torch.where(uniform < 0.5, self.log.step[rows], (2 * horizon * uniform).long()) % horizon
+        return (
+            horizon
+            - torch.where(uniform < 0.5, self.log.step[rows], (2 * horizon * uniform).long()) % horizon
+        )
 
     def batch(self, rows: Tensor, offset: Tensor, uniform: Tensor) -> Batch:
         """Transitions [K, B], with `uniform` [2, K, B] choosing the next action and the time."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deep_minmax.errors import InputError
 from deep_minmax.learning.hardware import chunk_rows
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
@@ -15,6 +16,7 @@ from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, uniforms
 from deep_minmax.randomness import derive_seed
 
+STEPS = 1000
 WIDTH = 64
 BATCH = 256
 STARTS = 32  # In each batch.
@@ -45,6 +47,22 @@ def base_density(log: Log) -> Tensor:
     return density
 
 
+def check_infinite_horizon(log: Log) -> None:
+    if log.horizon is not None:
+        raise InputError("Estimators that average with d^π/ρ have no finite horizon. Use minimax or fqe.")
+
+
+@torch.no_grad()
+def on_rows(problem: Problem, network: LogRatio, rows: Tensor) -> Tensor:
+    """Each policy's network on the same logged rows. [K, len(rows)]."""
+    offset = problem.offsets()
+    values = problem.log.reward.new_empty(len(offset), len(rows))
+    size = max(256, chunk_rows(problem.run.device) // len(offset))
+    for part, out in zip(rows.split(size), values.split(size, 1), strict=True):
+        out.copy_(network(problem.logged_inputs(part.expand(len(offset), -1), offset)))
+    return values
+
+
 def occupancy_ratio(problem: Problem) -> Ratio:
     """Fitted once for a group of policies, whichever estimators ask."""
     key = f"ratio {problem.policy_inputs}"
@@ -64,15 +82,10 @@ def _fit(problem: Problem) -> Ratio:
     pool_density = base.new_zeros(pool.shape)
     lowest, highest = log.action.aminmax(dim=0)
 
-    def log_ratios(rows: Tensor) -> Tensor:
-        parts = rows.split(max(256, chunk_rows(run.device) // size))
-        found = [network(problem.logged_inputs(part.expand(size, -1), offset)) for part in parts]
-        return torch.cat(found, 1).to(storage)
-
     def refill(index: int) -> None:
         grid = shuffled_grid(pool.shape[1], storage, "ratio pool", run.seed, index)
         candidates = resample(base, grid)
-        lift = (log_ratios(candidates) - base[candidates].log()).softmax(-1) * len(candidates)
+        lift = (on_rows(problem, network, candidates) - base[candidates].log()).softmax(-1) * len(candidates)
         lift = POOL_SHARE * lift.nan_to_num(1) + 1 - POOL_SHARE
         for k in range(size):
             chosen = resample(lift[k], grid)
@@ -83,12 +96,18 @@ def _fit(problem: Problem) -> Ratio:
             refill(index)
         part = slice(index % ROUNDS_PER_POOL * count, (index % ROUNDS_PER_POOL + 1) * count)
         rows, source = pool[:, part], generator("ratio round", run.seed, index)
-        picks = torch.randint(len(log.starts), (ROUND, STARTS), generator=source).to(storage, non_blocking=True)
+        picks = torch.randint(len(log.starts), (ROUND, STARTS), generator=source).to(
+            storage, non_blocking=True
+        )
         onward = log.next_state[rows].view(size, ROUND, BATCH)
         states = torch.cat([onward, log.starts[picks].expand(size, -1, -1)], -1)
-        action = problem.choices.draw(offset[..., None] + states, uniforms(states.shape[1:], storage, index, run.seed))
+        action = problem.choices.draw(
+            offset[..., None] + states, uniforms(states.shape[1:], storage, index, run.seed)
+        )
         if not log.is_discrete:
-            blur = ACTION_BLUR * torch.randn(action.shape[1:], generator=source).to(storage, non_blocking=True)
+            blur = ACTION_BLUR * torch.randn(action.shape[1:], generator=source).to(
+                storage, non_blocking=True
+            )
             action = (action + blur).clamp(lowest, highest)
         logged = problem.logged_inputs(rows, offset).unflatten(1, (ROUND, BATCH))
         return _Flow(
@@ -104,8 +123,7 @@ def _fit(problem: Problem) -> Ratio:
     players = {"ratio": Player(network, LEARNING_RATE)}
     learner = Learner(players, draw, loss, memory={"pool": pool, "pool_density": pool_density})
     stage = "ratio" if problem.policy_inputs else "plain ratio"
-    replace(run, estimator="").train(stage, learner, max(400, min(problem.default_steps() // 8, 2000)))
-    with torch.no_grad():
-        values = log_ratios(torch.arange(len(log), device=storage)).exp_()
+    replace(run, estimator="").train(stage, learner, STEPS)
+    values = on_rows(problem, network, torch.arange(len(log), device=storage)).exp_()
     scale = values.mean(-1)
     return Ratio(network, values.div_(scale[:, None]), scale.log())

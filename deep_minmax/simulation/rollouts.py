@@ -1,7 +1,7 @@
 """Monte Carlo values: the reference that estimates are compared with."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from numbers import Real
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from deep_minmax import defaults
-from deep_minmax.data.spaces import Array, width
+from deep_minmax.data.spaces import Array, Space, categories, width
+from deep_minmax.data.rows import observation_rows
 from deep_minmax.errors import InputError
 from deep_minmax.progress import Observer
 from deep_minmax.randomness import derive_seed, seeded
@@ -24,7 +25,7 @@ from deep_minmax.simulation.environments import (
 )
 from deep_minmax.simulation.episodes import PILOT_EPISODES, Simulator, simulating
 from deep_minmax.simulation.placing import observe, place
-from deep_minmax.simulation.stepping import Start
+from deep_minmax.simulation.stepping import Start, stack
 
 NEGLIGIBLE_WEIGHT = 1e-4  # The share of the discount's total weight that an infinite horizon leaves out.
 SAME_OBSERVATION = 1e-5  # Allows for logs stored as float32.
@@ -58,7 +59,7 @@ def rollout(
         bound = simulator.bind(policy)
         plan = [Start(episode_seed(seed, episode)) for episode in range(episodes)]
         if starts is not None:
-            starts = _checked_starts(starts, reset_seeds, width(simulator.env.observation_space))
+            starts = checked_starts(starts, simulator.env.observation_space, reset_seeds)
             order = np.random.default_rng(derive_seed("starts", int(seed))).permutation(len(starts))
             plan = [
                 start_at(simulator, starts[row], start, None if reset_seeds is None else reset_seeds[row])
@@ -93,17 +94,34 @@ def steps_needed(gamma: float, horizon: int | None) -> int:
     return math.ceil(math.log(NEGLIGIBLE_WEIGHT) / math.log(gamma)) if gamma else 1
 
 
-def _checked_starts(starts: Array, reset_seeds: Sequence[int] | None, columns: int) -> Array:
+def checked_starts(starts: Any, space: Space, reset_seeds: Sequence[int] | None = None) -> Array:
+    """One observation or a batch of them, as flat rows."""
+    columns = width(space)
     try:
+        if isinstance(starts, Mapping):
+            starts = observation_rows(
+                space, starts if _is_batch(starts, space) else stack(space, [starts]), "starts"
+            )
         rows = np.atleast_2d(np.asarray(starts, dtype=np.float64))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, KeyError) as error:
         raise InputError(f"starts must be an array of flat observations, [S, {columns}].") from error
     rows = rows.reshape(-1, 1) if columns == 1 and np.ndim(starts) == 1 else rows
     if rows.shape[1:] != (columns,) or not len(rows) or not np.isfinite(rows).all():
         raise InputError(f"starts has shape {rows.shape}. Give finite flat observations, [S, {columns}].")
+    for column, first, count in categories(space):
+        if not np.isin(rows[:, column], np.arange(first, first + count)).all():
+            raise InputError(
+                f"Column {column} of starts must hold whole numbers from {first} to {first + count - 1}."
+            )
     if reset_seeds is not None and len(reset_seeds) != len(rows):
         raise InputError(f"There are {len(reset_seeds)} reset_seeds for {len(rows)} starts. Give one each.")
     return rows
+
+
+def _is_batch(obs: Any, space: Any) -> bool:
+    while isinstance(obs, Mapping):
+        obs, space = obs[key := next(iter(obs))], space[key]
+    return np.ndim(obs) > len(space.shape)
 
 
 def start_at(simulator: Simulator, row: Array, fresh: Start, logged_seed: int | None) -> Start:

@@ -1,0 +1,133 @@
+"""From evidence to a 95% interval and a verdict. Every threshold is here, and none depends on the task."""
+
+import math
+from dataclasses import asdict, replace
+
+from scipy.special import stdtrit
+
+from deep_minmax.assessment.evidence import Evidence
+from deep_minmax.assessment.ranking import number
+from deep_minmax.assessment.scores import Z95
+from deep_minmax.result import Estimate, Verdict
+
+# Each pair is where a signal makes the verdict weak, and where unsupported.
+NEIGHBOUR_RATIO = (1.25, 1.35)
+START_RATIO = (1.6, 2.5)
+ESCAPE_CHANCE = (0.02, 0.15)
+RELATIVE_HALF_WIDTH = (0.2, 0.6)
+RELATIVE_DRIFT = (0.15, 0.5)
+SHARE_AT_BOUND = (0.75, math.inf)
+FEWEST_EPISODES = (20, 3)
+FEWEST_ROWS = (100, 10)
+
+AUDIT_SHARE = 0.1
+# The neighbour ratio's margin grows from nothing at the weak threshold to the whole range of returns.
+NEIGHBOUR_RAMP, START_RAMP = 0.5, 2.0
+
+
+def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, float]:
+    """The half-width by source. Their root sum of squares is the interval's half-width."""
+    e, width = evidence, max(value_range[1] - value_range[0], evidence.size)
+    episodes = e.effective_episodes
+    if episodes >= 2:
+        sampling = (
+            float(stdtrit(episodes - 1, 0.975)) * e.standard_error * math.sqrt(episodes / (episodes - 1))
+        )
+    else:
+        sampling = width
+    spread = 0 if math.isnan(e.replica_spread) else Z95 * e.replica_spread
+    # Without an audit, nothing shows how the critic does on episodes that it hasn't seen.
+    unexplained = e.size if math.isnan(e.audit) else max(e.audit - e.audit_floor, 0)
+    off_log = max(
+        (e.neighbour_ratio - NEIGHBOUR_RATIO[0]) / NEIGHBOUR_RAMP,
+        (e.start_ratio - START_RATIO[0]) / START_RAMP,
+        e.escape_chance,
+    )
+    return {
+        "sampling": min(sampling, width),
+        "fitting": min(math.hypot(spread, AUDIT_SHARE * unexplained), width),
+        "coverage": min(off_log, 1) * width,
+    }
+
+
+def judge(
+    estimate: Estimate, evidence: Evidence, reference: float, value_range: tuple[float, float]
+) -> Estimate:
+    """Give an estimate its interval and verdict. `reference` is the value of the game behind the evidence.
+
+    Another estimator's interval is widened until it holds the whole of that game's.
+    """
+    parts = margins(evidence, value_range)
+    half_width = math.hypot(*parts.values()) + abs(estimate.value - reference)
+    if not math.isfinite(half_width):
+        return unjudged(estimate, "The minimax game that measures its error diverged.", value_range)
+    parts["fitting"] = math.sqrt(max(half_width**2 - parts["sampling"] ** 2 - parts["coverage"] ** 2, 0))
+    verdict, reasons = _verdict(evidence, half_width, estimate.value - reference)
+    low, high = estimate.value - half_width, estimate.value + half_width
+    if verdict != "unsupported":  # Off the log, rewards may be outside the range that was seen.
+        low, high = max(low, value_range[0]), min(high, value_range[1])
+    diagnostics = estimate.diagnostics | asdict(evidence)
+    return replace(
+        estimate, low=low, high=high, margins=parts, verdict=verdict, reasons=reasons, diagnostics=diagnostics
+    )
+
+
+def unjudged(estimate: Estimate, reason: str, value_range: tuple[float, float]) -> Estimate:
+    """An estimate that nothing vouches for: its interval is the whole range of returns."""
+    return replace(estimate, low=value_range[0], high=value_range[1], verdict="unsupported", reasons=[reason])
+
+
+def _verdict(e: Evidence, half_width: float, disagreement: float) -> tuple[Verdict, list[str]]:
+    size = e.size or 1.0
+    moved = abs(e.drift) + abs(e.solve_shift)
+    signals = [
+        (
+            _level(e.neighbour_ratio, NEIGHBOUR_RATIO),
+            "The policy leaves what the log covers: its next actions are "
+            f"{e.neighbour_ratio:.2f} times as far from the logged ones as the log's own are.",
+        ),
+        (
+            _level(e.start_ratio, START_RATIO),
+            f"Its first steps are {e.start_ratio:.1f} times as far from the log as the log's own are.",
+        ),
+        (
+            _level(e.escape_chance, ESCAPE_CHANCE),
+            f"It has a {e.escape_chance:.0%} chance of taking an action in a state where the log never does.",
+        ),
+        (
+            _level(-e.effective_episodes, (-FEWEST_EPISODES[0], -FEWEST_EPISODES[1])),
+            f"In effect, only {e.effective_episodes:.0f} of the log's episodes bear on this policy.",
+        ),
+        (
+            _level(-e.effective_sample_size, (-FEWEST_ROWS[0], -FEWEST_ROWS[1])),
+            f"The effective sample size is only {e.effective_sample_size:.0f} transitions.",
+        ),
+        (
+            _level(e.share_at_bound, SHARE_AT_BOUND),
+            f"Weights are at their bound on {e.share_at_bound:.0%} of the policy's path, as the log seldom "
+            f"goes there (C is about {e.coverage_constant:.0f}). Try a larger estimator.weight_bound.",
+        ),
+        (
+            _level(moved / size, RELATIVE_DRIFT),
+            f"Training has not settled: the estimate moved by {number(moved)} at the end. Try more estimator.steps.",
+        ),
+        (
+            min(_level(abs(disagreement) / size, (RELATIVE_HALF_WIDTH[0] / 2, math.inf)), 1),
+            f"It differs from the minimax estimate by {number(disagreement, '+')}.",
+        ),
+        (
+            _level(half_width / size, RELATIVE_HALF_WIDTH),
+            f"The interval is wide: ±{number(half_width)}, against returns of about {number(e.size)} in size.",
+        ),
+    ]
+    concerns = sorted((signal for signal in signals if signal[0]), key=lambda signal: -signal[0])
+    if concerns:
+        return ("weak" if concerns[0][0] == 1 else "unsupported"), [reason for _, reason in concerns]
+    return "supported", [
+        f"The log covers this policy (C is about {e.coverage_constant:.0f}), with an effective sample of "
+        f"{e.effective_sample_size:,.0f} transitions in {e.effective_episodes:,.0f} episodes, and training settled."
+    ]
+
+
+def _level(signal: float, thresholds: tuple[float, float]) -> int:
+    return sum(signal > threshold for threshold in thresholds)

@@ -1,0 +1,21 @@
+"""Fitted Q-evaluation: regress Q on r + γ·Q(s′, π(s′)), taken from a slow copy."""
+
+from deep_minmax.estimators.settings import CriticTraining
+from deep_minmax.learning.critics import Critics, fits_from, residual_of
+from deep_minmax.learning.loop import Curves
+from deep_minmax.learning.objectives import damping
+from deep_minmax.learning.problem import Fit, Problem
+
+
+def fit(settings: CriticTraining, problem: Problem) -> list[Fit]:
+    critics, curves = train(settings, problem)
+    return fits_from(problem, critics.values(), curves)
+
+
+def train(settings: CriticTraining, problem: Problem) -> tuple[Critics, Curves]:
+    critics = Critics(problem, settings.width, settings.steps or problem.log.default_steps, settings.batch)
+    slow_copy = critics.network.frozen_copy()
+    players = {"critic": critics.player(settings.learning_rate, slow_copy)}
+    return critics, critics.train(
+        players, lambda batch, _: damping(residual_of(critics.network, slow_copy, batch))
+    )

@@ -1,0 +1,99 @@
+"""Fitted Q-iteration: regress Q on r + γ·max Q(s′, ·), and act greedily."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from deep_minmax import defaults
+from deep_minmax.data.load import load_dataset
+from deep_minmax.errors import InputError
+from deep_minmax.estimators.settings import FQI
+from deep_minmax.learning.checkpoints import save_tensors
+from deep_minmax.learning.critics import copy_rate, new_critic
+from deep_minmax.learning.hardware import choose_device
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.loop import ROUND, Learner, Player
+from deep_minmax.learning.networks import best_candidate, pair_inputs
+from deep_minmax.learning.objectives import bellman_residual, damping
+from deep_minmax.learning.problem import Run
+from deep_minmax.learning.sampling import generator
+from deep_minmax.learning.units import Units
+from deep_minmax.policies.greedy import KIND
+from deep_minmax.progress import Observer
+from deep_minmax.randomness import derive_seed
+
+POLICY_CANDIDATES = 128  # Logged continuous actions that the saved policy chooses among.
+
+
+class _Rows(NamedTuple):
+    rows: Tensor
+    candidates: Tensor
+
+
+def fitted_q_iteration(
+    data: Any,
+    out: str | Path,
+    *,
+    gamma: float = defaults.GAMMA,
+    settings: FQI | None = None,
+    seed: int = 0,
+    device: str = defaults.DEVICE,
+    checkpoints: Path | None = None,
+    observers: Iterable[Observer] = (),
+) -> Path:
+    """Learn a greedy policy from a log, and save it as a .safetensors file that `load_policy` reads."""
+    out, settings, where = Path(out).expanduser(), settings or FQI(), choose_device(device)
+    if not 0 <= gamma < 1:
+        raise InputError(f"gamma is {gamma!r}. Give a number in [0, 1).")
+    if out.suffix != ".safetensors" or out.exists():
+        raise InputError(f"Can't save the policy as {out}. Name a .safetensors file that doesn't exist yet.")
+    data = load_dataset(data)
+    if data.encoder is not None:
+        raise InputError("A saved policy can't hold an encoder. Give a log of encoded observations.")
+    log = Log.build(data, data.obs[:1], gamma, None, where)
+    steps = settings.steps or log.default_steps
+    sample = torch.randint(len(log), (POLICY_CANDIDATES,), generator=generator("candidates", seed))
+    # Only logged actions are candidates: Q is unconstrained at any other, and the maximum would find that.
+    candidates = torch.tensor(data.action).unique() if log.is_discrete else torch.tensor(data.action[sample])
+    scaled = log.scales.actions(candidates).to(where)
+    critic = new_critic(
+        log, [derive_seed("fqi", seed)], log.states.shape[1] + scaled.shape[1], settings.width
+    ).to(where)
+    slow_copy = critic.frozen_copy()
+
+    def draw(index: int) -> _Rows:
+        source = generator("fqi", seed, index)
+        rows = torch.randint(len(log), (ROUND, settings.batch), generator=source)
+        tried = torch.rand(ROUND, len(scaled), generator=source).argsort(-1)
+        return _Rows(
+            rows.to(where), (tried if log.is_discrete else tried[:, : settings.candidates]).to(where)
+        )
+
+    def residual(batch: _Rows) -> Tensor:
+        rows = batch.rows
+        best = best_candidate(slow_copy, log.states[log.next_state[rows]], scaled[batch.candidates])[0]
+        q = critic(pair_inputs(log.states[rows], log.action[rows], None)[None])
+        return bellman_residual(q, log.reward[rows], log.discount[rows], best.clamp(*log.value_range))
+
+    learner = Learner(
+        {
+            "critic": Player(
+                critic, settings.learning_rate, slow_copy=slow_copy, copy_rate=copy_rate(log, steps)
+            )
+        },
+        draw,
+        lambda batch, _: damping(residual(batch)),
+        lambda batch: {"residual_rms": log.reward_unit * residual(batch).square().mean(-1).sqrt()},
+    )
+    Run(seed, where, True, checkpoints, tuple(observers), "fqi", ["greedy"]).train("critic", learner, steps)
+    if not all(parameter.isfinite().all() for parameter in critic.parameters()):
+        raise InputError("Fitted Q-iteration diverged, so no policy was saved. Lower its learning_rate.")
+    tensors, details = Units.stored(log)
+    tensors |= {f"critic.{name}": value for name, value in critic.state_dict().items()}
+    save_tensors(
+        out, KIND, tensors | {"candidates": candidates}, scale=critic.scale, bounds=log.value_range, **details
+    )
+    return out

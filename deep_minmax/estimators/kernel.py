@@ -1,0 +1,32 @@
+"""Kernel minimax Q-learning: against a kernel's unit ball, the inner maximum has a closed form."""
+
+import torch
+from torch import Tensor
+
+from deep_minmax.estimators.settings import Kernel
+from deep_minmax.learning.critics import Critics, fits_from, residual_of
+from deep_minmax.learning.objectives import kernel_loss
+from deep_minmax.learning.problem import Batch, Fit, Problem
+
+_ROWS_FOR_BANDWIDTH = 512
+
+
+def fit(settings: Kernel, problem: Problem) -> list[Fit]:
+    log = problem.log
+    critics = Critics(problem, settings.width, settings.steps or log.default_steps, settings.batch)
+    rows = (
+        torch.linspace(0, len(log) - 1, _ROWS_FOR_BANDWIDTH, dtype=torch.float64).long().to(problem.storage)
+    )
+    sample = problem.logged_inputs(
+        rows.expand(len(critics.offset), -1),
+        critics.offset,
+        problem.time_at_start(rows.expand(len(critics.offset), -1)),
+    )
+    median = torch.cdist(sample, sample).flatten(1).median(-1).values.clamp(min=0.1)
+    bandwidth = settings.bandwidth * median[:, None, None]
+
+    def loss(batch: Batch, _: int) -> Tensor:
+        return kernel_loss(batch.pair / bandwidth, residual_of(critics.network, critics.network, batch))
+
+    curves = critics.train({"critic": critics.player(settings.learning_rate)}, loss)
+    return fits_from(problem, critics.values(), curves)

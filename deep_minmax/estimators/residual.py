@@ -1,0 +1,15 @@
+"""Squared Bellman residual minimisation. Random transitions bias it: it also shrinks the variance of Q(s′)."""
+
+from deep_minmax.estimators.settings import Residual
+from deep_minmax.learning.critics import Critics, fits_from, residual_of
+from deep_minmax.learning.objectives import damping
+from deep_minmax.learning.problem import Fit, Problem
+
+
+def fit(settings: Residual, problem: Problem) -> list[Fit]:
+    critics = Critics(problem, settings.width, settings.steps or problem.log.default_steps, settings.batch)
+    players = {"critic": critics.player(settings.learning_rate)}
+    curves = critics.train(
+        players, lambda batch, _: damping(residual_of(critics.network, critics.network, batch))
+    )
+    return fits_from(problem, critics.values(), curves)

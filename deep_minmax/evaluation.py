@@ -1,0 +1,211 @@
+"""`evaluate`: from a log and policies to a Result."""
+
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, replace
+from importlib.metadata import PackageNotFoundError, version
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deep_minmax import defaults
+from deep_minmax.assessment.logged import logged_value
+from deep_minmax.assessment.ranking import interval_held, number
+from deep_minmax.data.load import load_dataset
+from deep_minmax.data.spaces import Array
+from deep_minmax.data.summary import summarize
+from deep_minmax.data.transitions import Transitions
+from deep_minmax.errors import InputError
+from deep_minmax.estimation import estimate_all, group_size, storage_for
+from deep_minmax.estimators.catalog import Estimators, check_log, named_estimators
+from deep_minmax.learning.hardware import choose_device
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.problem import Run
+from deep_minmax.policies.bound import BoundPolicy, bind
+from deep_minmax.policies.cloning import clone_logging_policy
+from deep_minmax.policies.load import load_policies
+from deep_minmax.progress import Observer
+from deep_minmax.result import Estimate, Measured, Result
+from deep_minmax.resuming import claimed, fingerprints
+from deep_minmax.simulation.environments import EnvSource, NoSimulator, reset_rows, simulator_for
+from deep_minmax.simulation.replay import disagreement
+from deep_minmax.simulation.rollouts import CannotStartThere, checked_starts, rollout, steps_needed
+
+ENV_STARTS = 2000
+CLONE = "the cloned logging policy"
+
+
+def evaluate(
+    data: Any,
+    policies: Any,
+    *,
+    gamma: float = defaults.GAMMA,
+    estimators: Estimators = (defaults.ESTIMATOR,),
+    rollouts: int = 0,
+    seed: int = 0,
+    env: EnvSource | None = None,
+    starts: Any = defaults.STARTS,
+    horizon: int | None = None,
+    intervals: bool = True,
+    self_check: bool = False,
+    device: str | torch.device = defaults.DEVICE,
+    reduced_precision: bool = True,
+    checkpoints: str | Path | None = None,
+    observers: Iterable[Observer] = (),
+) -> Result:
+    """Estimate each policy's discounted return from a log.
+
+    Args:
+        data: anything that `load_dataset` reads.
+        policies: one policy, or anything that `load_policies` reads, such as a mapping from names.
+        gamma: the discount, in [0, 1). It may be 1 with a `horizon`.
+        estimators: names or settings objects. The first is the one that results lead with.
+        rollouts: Monte Carlo episodes for each policy, to compare with. They never affect an estimate.
+        env: the simulator, where the log names none.
+        starts: "log" for its episodes' starts, "env" for the simulator's resets, or observations.
+        horizon: the number of steps that count. By default all do.
+        intervals: False gives values alone, in less than half the time.
+        self_check: also evaluate a clone of the logging policy, against the log's own returns.
+        reduced_precision: train with TF32 or bfloat16 matmuls where the hardware has them.
+        checkpoints: a folder to save to and resume from. It keeps the trained networks.
+    """
+    steps_needed(gamma, horizon)
+    for name, count in (("rollouts", rollouts), ("seed", seed)):
+        if not isinstance(count, Integral) or isinstance(count, bool) or count < 0:
+            raise InputError(f"{name} is {count!r}. Give a whole number, at least 0.")
+    gamma, seed, horizon = float(gamma), int(seed), None if horizon is None else int(horizon)
+    chosen, where, observers = named_estimators(estimators), choose_device(device), tuple(observers)
+    data = load_dataset(data)
+    summary = summarize(data)
+    bound = [_bound(data, policy, name) for name, policy in load_policies(policies, data=data).items()]
+    notes = [note for policy in bound for note in policy.notes]
+
+    kind, simulator = starts if isinstance(starts, str) else "given", None
+    if rollouts or env is not None or kind == "env":
+        try:
+            simulator = simulator_for(data, env)
+        except NoSimulator as error:
+            if kind == "env":
+                raise
+            notes.append(f"There are no rollouts to compare with. {error}")
+    first = _start_rows(data, starts, simulator, seed)
+    log = Log.build(data, first, gamma, horizon, storage_for(data, where))
+    for settings in chosen.values():
+        check_log(settings, log)
+
+    config: dict[str, Any] = {
+        "gamma": gamma,
+        "horizon": horizon,
+        "seed": seed,
+        "starts": kind,
+        "intervals": intervals,
+    }
+    config["estimators"] = {name: asdict(settings) for name, settings in chosen.items()}
+    trained = bound + ([_bound(data, clone_logging_policy(data, seed, gamma), CLONE)] if self_check else [])
+    folder = None if checkpoints is None else Path(checkpoints).expanduser()
+    size = group_size(log, where)
+    with (
+        claimed(folder, config, fingerprints(data, trained, first), size)
+        if folder
+        else nullcontext(size) as size
+    ):
+        run = Run(seed, where, reduced_precision, folder, observers)
+        estimates = estimate_all(log, trained, chosen, run, size=size, intervals=intervals, starts=kind)
+    del log
+
+    measured: dict[str, Measured] = {}
+    if rollouts and simulator is not None:
+        notes += filter(None, [disagreement(data, simulator)])
+        begin = {"starts": first, "reset_seeds": data.origin.episode_seeds if kind == "log" else None}
+        options = {
+            "gamma": gamma,
+            "horizon": horizon,
+            "episodes": int(rollouts),
+            "seed": seed,
+            "observers": observers,
+        }
+        measured = _roll_out(simulator, bound, options, {} if kind == "env" else begin, kind, notes)
+    # The log's returns are from its own starts, so they say nothing about others.
+    logged = None if kind == "given" else logged_value(data, gamma, horizon)
+    check = (
+        next((estimate for estimate in estimates if estimate.policy == CLONE), None) if self_check else None
+    )
+    return Result(
+        estimates=[estimate for estimate in estimates if not (self_check and estimate.policy == CLONE)],
+        gamma=gamma,
+        horizon=horizon,
+        rollouts=measured,
+        logging_policy=logged,
+        self_check=check,
+        reference_scores=data.origin.reference_scores,
+        log=summary,
+        notes=notes + _self_check_notes(check, logged),
+        config=config
+        | {"rollouts": int(rollouts), "device": str(where), "reduced_precision": reduced_precision},
+        versions=_versions(),
+    )
+
+
+def _bound(data: Transitions, policy: Any, name: str) -> BoundPolicy:
+    return replace(bind(policy, data.observation_space, data.action_space, data.obs, name), name=name)
+
+
+def _start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed: int) -> Array:
+    if not isinstance(starts, str):
+        return checked_starts(starts, data.observation_space)
+    if starts == "env" and simulator is not None:
+        return reset_rows(simulator, ENV_STARTS, seed)
+    if starts != "log":
+        raise InputError(f'starts is {starts!r}. Give "log", "env", or observations.')
+    if not len(data.starts):
+        raise InputError('The log has no episode starts. Give starts="env", or observations.')
+    return data.starts
+
+
+def _roll_out(
+    simulator: EnvSource,
+    policies: Sequence[BoundPolicy],
+    options: Mapping[str, Any],
+    begin: Mapping[str, Any],
+    kind: str,
+    notes: list[str],
+) -> dict[str, Measured]:
+    """A rollout that fails leaves a note: the estimates are worth keeping without it."""
+    measured = {}
+    for policy in policies:
+        try:
+            try:
+                measured[policy.name] = rollout(simulator, policy, **options, **begin)
+            except CannotStartThere as error:
+                if kind != "log":
+                    notes.append(f"There are no rollouts to compare with. {error}")
+                    break
+                notes.append(
+                    "The simulator can't be put in the log's starts, so rollouts begin at its own resets."
+                )
+                begin = {}
+                measured[policy.name] = rollout(simulator, policy, **options)
+        except InputError as error:
+            notes.append(f"The rollouts of {policy.name} failed. {error}")
+    return measured
+
+
+def _self_check_notes(check: Estimate | None, logged: Measured | None) -> list[str]:
+    if check is None or logged is None or interval_held(check, logged) is not False:
+        return []
+    return [
+        f"The self-check failed: a clone of the logging policy is estimated at {number(check.value)}, but the "
+        f"log's returns give {number(logged.value)}. Either one clone can't imitate a log of several policies, "
+        "or the observations hide part of the state, which would bias every estimate."
+    ]
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("deep-minmax", "torch", "numpy", "gymnasium", "minari", "mujoco"):
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
