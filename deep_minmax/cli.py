@@ -34,6 +34,7 @@ from deep_minmax.reporting.names import folder_name
 from deep_minmax.reporting.tables import printable
 
 CONFIGS = "deep_minmax.conf"
+LAUNCHERS = ("joblib", "submitit", "ray")
 USAGE = """\
 deep-minmax: what a policy is worth, from a log, and how far to trust that.
 
@@ -182,7 +183,15 @@ def _sweep(hydra: Hydra, args: Namespace) -> int:
             folders.refuse_foreign_files(folder)
         place = [f"hydra.sweep.dir={arguments.quoted(str(folder.absolute()))}", "hydra.sweep.subdir=."]
         task = partial(_sweep_job, swept, os.getcwd())
-        batches = hydra.multirun("config", task, [*args.overrides, *place])
+        try:
+            batches = hydra.multirun("config", task, [*args.overrides, *place])
+        except Exception as error:
+            # A scheduler that refuses a job, or kills one, is no fault in this program.
+            if type(error).__module__.split(".")[0] in LAUNCHERS or "srun" in str(error):
+                raise OSError(
+                    f"The launcher failed, and finished jobs are kept in {folder}. {error}"
+                ) from error
+            raise
         ends: list[Outcome] = [job.return_value for batch in batches for job in batch]
         for message in dict.fromkeys(message for _, message, _ in ends if message):
             names = [Path(path).name for _, own, path in ends if own == message]

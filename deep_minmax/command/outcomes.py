@@ -36,6 +36,7 @@ def explained(error: BaseException) -> tuple[int, str]:
     if isinstance(error, OSError):
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return FAILED, f"Error: {error.strerror}. Free some space, and run the same command to resume."
-        where = f"Can't use {error.filename}: {error.strerror}" if error.filename else error
-        return FAILED, f"Error: {where}. Check the path and its permissions."
+        if error.filename:
+            return FAILED, f"Error: Can't use {error.filename}: {error.strerror}. Check the path."
+        return FAILED, f"Error: {error}"
     return BAD_INPUT, f"Error: {error}"

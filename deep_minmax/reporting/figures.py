@@ -96,8 +96,8 @@ def _values(result: Result, estimates: Sequence[Estimate]) -> Figure | None:
     """Each policy's estimate over training, in a panel of its own."""
     if not estimates:
         return None
-    columns = min(len(estimates), 3 if len(estimates) <= 9 else 5)
-    figure, panels = _grid(len(estimates), columns, 1.5 if columns <= 3 else 0.9)
+    columns = len(estimates) if len(estimates) <= 4 else 3 if len(estimates) <= 9 else 5
+    figure, panels = _grid(len(estimates), columns, 1.5 if columns <= 4 else 0.9)
     for estimate, axes in zip(estimates, panels, strict=True):
         colour = COLOURS[status(estimate)]
         axes.plot(estimate.curves["step"], estimate.curves["value"], color=colour)
