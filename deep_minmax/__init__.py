@@ -8,6 +8,7 @@ _HOMES = {
     "InputError": "errors",
     "Transitions": "data.transitions",
     "load_dataset": "data.load",
+    "summarize": "data.summary",
     "load_policy": "policies.load",
     "load_policies": "policies.load",
     "with_noise": "policies.noise",

@@ -42,7 +42,7 @@ class Training(Settings):
     steps: int | None = None
     batch: int = 256
     width: int = 128
-    learning_rate: float = 2e-3
+    learning_rate: float = 4e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +57,8 @@ class Minimax(CriticTraining):
     """A critic against a bounded, odd weight network."""
 
     module = "minimax"
-    weight_bound: float = 50.0  # c.
-    envelope_share: float = 0.7  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
+    weight_bound: float = 100.0  # c.
+    envelope_share: float = 0.8  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
     adversary: bool = True
     adversary_width: int = 32
     damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a slow copy.
@@ -129,6 +129,7 @@ class Model(Training):
 
     module = "model"
     width: int = 256
+    learning_rate: float = 1e-3
     members: int = 2
     episodes: int = 1024
 

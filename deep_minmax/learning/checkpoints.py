@@ -48,7 +48,9 @@ class Checkpoint:
     """The file of one call of the training loop."""
 
     path: Path
-    interval: float = SECONDS_BETWEEN_SAVES
+
+    def is_due(self, seconds_unsaved: float) -> bool:
+        return seconds_unsaved >= SECONDS_BETWEEN_SAVES
 
     def save(self, state: dict[str, Tensor], done: int, curves: dict[str, Tensor]) -> None:
         stored = state | {f"curve.{name}": curve for name, curve in curves.items()}

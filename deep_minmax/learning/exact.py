@@ -51,5 +51,5 @@ def solve_finite_game(residuals: Tensor, weights: Tensor) -> tuple[int, float]:
 
     Every weight is also tried negated, which makes the class symmetric.
     """
-    worst = torch.stack([minimax_loss(weights, residual).abs().max() for residual in residuals])
+    worst = torch.stack([minimax_loss(weight, residuals).abs() for weight in weights]).amax(0)
     return int(worst.argmin()), float(worst.min())

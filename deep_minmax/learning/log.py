@@ -101,10 +101,7 @@ class Log:
 
     @property
     def default_steps(self) -> int:
-        """More for a larger log, which has more to fit, and for a longer reach, which needs more backups."""
-        for_size = min(max(8000 * (len(self) / 500_000) ** 0.3, 1500), 12_000)
-        for_reach = min(max(math.sqrt(self.reach / 100), 0.5), 10)
-        return 100 * round(for_size * for_reach / 100)
+        return default_steps(len(self), self.reach)
 
     @classmethod
     def build(
@@ -145,6 +142,13 @@ class Log:
                 max(float(reward.max()), 0) * reach / unit,
             ),
         )
+
+
+def default_steps(size: int, reach: float) -> int:
+    """More for a larger log, which has more to fit, and for a longer reach, which needs more backups."""
+    for_size = min(12_000 * (size / 500_000) ** 0.3, 16_000)
+    for_reach = min(max(math.sqrt(reach / 100), 0.3), 10)
+    return 100 * max(round(for_size * for_reach / 100), 6)
 
 
 def discounted_steps(gamma: float, horizon: int | None) -> float:

@@ -118,6 +118,8 @@ def train(
             for optimizer in optimizers.values():
                 optimizer.step()
 
+    # Once a large block is freed, glibc keeps freed memory instead of faulting it in again on every step.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     replay: _Replay[Rows] | None = None
     first, saved_at, spacing = done, time.monotonic(), ROUND * max(1, round(steps / ROUND / READINGS))
     while done < steps:
@@ -140,7 +142,7 @@ def train(
             on_reading(done, reading)
             for name, value in (reading | {"step": torch.tensor(done)}).items():
                 curves[name] = torch.cat([curves[name], value[None]]) if name in curves else value[None]
-        if checkpoint and (done == steps or time.monotonic() - saved_at >= checkpoint.interval):
+        if checkpoint and (done == steps or checkpoint.is_due(time.monotonic() - saved_at)):
             checkpoint.save(state, done, curves)
             saved_at = time.monotonic()
     return curves

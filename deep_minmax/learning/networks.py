@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
 
 _CLOSENESS_WIDTHS = (0.03, 0.15, 0.7)  # Of the squared gap between scaled actions.
 _LOG_RATIO_BOUND = 6.0
@@ -37,9 +36,8 @@ def time_inputs(remaining: Tensor, gamma: float, horizon: int) -> Tensor:
 class Stack(nn.Module):
     """Independent MLPs, one for each seed. [K, B, inputs] -> [K, B, outputs]."""
 
-    def __init__(self, seeds: Sequence[int], sizes: Sequence[int], normalize: bool = False) -> None:
+    def __init__(self, seeds: Sequence[int], sizes: Sequence[int]) -> None:
         super().__init__()
-        self.normalize = normalize
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
         def initial(rows: int, columns: int, inputs: int) -> Tensor:
@@ -54,8 +52,7 @@ class Stack(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         """The last hidden layer."""
         for weight, bias in list(zip(self.weights, self.biases, strict=True))[:-1]:
-            x = torch.baddbmm(bias, x, weight)
-            x = (layer_norm(x, x.shape[-1:]) if self.normalize else x).relu_()
+            x = torch.baddbmm(bias, x, weight).relu_()
         return x
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,17 +76,49 @@ class Stack(nn.Module):
         return copy.deepcopy(self, views)
 
 
+class _NormalizedHead(torch.autograd.Function):
+    """relu(z)·w / ‖z‖. Autograd's own backward pass would go over z twice as often."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, weight: Tensor) -> Tensor:
+        hidden, gain = z.relu(), torch.linalg.vector_norm(z, dim=-1, keepdim=True).reciprocal_()
+        out: Tensor = (weight.mT @ hidden.mT).mT * gain
+        ctx.save_for_backward(z, hidden, weight, gain, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        z, hidden, weight, gain, out = ctx.saved_tensors
+        scaled = gradients[0] * gain
+        through_relu = torch.ops.aten.threshold_backward(scaled * weight.mT, hidden, 0)
+        return through_relu.addcmul_(z, scaled * out * gain, value=-1), (scaled.mT @ hidden).mT
+
+
 class Critic(Stack):
-    """Q_θ. [K, B, D] -> [K, B]. A timed critic scales with its last input, so it is 0 when time is up."""
+    """Q_θ. [K, B, D] -> [K, B]. A timed critic scales with its last input, so it is 0 when time is up.
+
+    Its second layer has LayerNorm, at a fraction of the cost: the weights are centred instead of the
+    activations, and since ReLU commutes with scaling, the norm divides the one output.
+    """
 
     def __init__(
         self, seeds: Sequence[int], sizes: Sequence[int], scale: float, bounds: Sequence[float], timed: bool
     ) -> None:
-        super().__init__(seeds, sizes, normalize=True)
+        super().__init__(seeds, sizes)
         self.scale, (self.low, self.high), self.timed = scale, bounds, timed
 
+    def _second_layer(self, x: Tensor) -> Tensor:
+        x = torch.baddbmm(self.biases[0], x, self.weights[0]).relu_()
+        return torch.baddbmm(self.biases[1], x, self.weights[1] - self.weights[1].mean(-1, keepdim=True))
+
+    def features(self, x: Tensor) -> Tensor:
+        z = self._second_layer(x)
+        return z.relu() * (math.sqrt(z.shape[-1]) / torch.linalg.vector_norm(z, dim=-1, keepdim=True))
+
     def forward(self, x: Tensor) -> Tensor:
-        q = self.scale * super().forward(x).squeeze(-1)
+        z = self._second_layer(x)
+        head = _NormalizedHead.apply(z, self.weights[2])
+        q = self.scale * torch.add(self.biases[2], head, alpha=math.sqrt(z.shape[-1])).squeeze(-1)
         return q * x[..., -1] if self.timed else q
 
     def bounded(self, x: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, uniforms
 from deep_minmax.randomness import derive_seed
 
-STEPS = 1000
 WIDTH = 64
 BATCH = 256
 STARTS = 32  # In each batch.
@@ -123,7 +122,7 @@ def _fit(problem: Problem) -> Ratio:
     players = {"ratio": Player(network, LEARNING_RATE)}
     learner = Learner(players, draw, loss, memory={"pool": pool, "pool_density": pool_density})
     stage = "ratio" if problem.policy_inputs else "plain ratio"
-    replace(run, estimator="").train(stage, learner, STEPS)
+    replace(run, estimator="").train(stage, learner, max(400, log.default_steps // 8))
     values = on_rows(problem, network, torch.arange(len(log), device=storage)).exp_()
     scale = values.mean(-1)
     return Ratio(network, values.div_(scale[:, None]), scale.log())

@@ -1,0 +1,149 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import deep_minmax as dm
+from deep_minmax import evaluation
+from deep_minmax.learning import checkpoints
+
+SMALL = {"gamma": 0.8, "estimators": [dm.Minimax(steps=100, width=16)]}
+STORED_RUN = Path(__file__).parent / "stored_run_v1"
+
+
+def constant(action):
+    return lambda obs: torch.full((len(obs), 1), action)
+
+
+def test_rollouts_measure_the_same_quantity_and_change_no_estimate(finite):
+    options = SMALL | {"starts": [1], "intervals": False}
+    result = dm.evaluate(finite.log, finite.policies, env=finite.mdp.env(3), rollouts=150, **options)
+    truth, measured = finite.mdp.state_values(finite.policies["first"], 0.8)[1], result.rollouts["first"]
+    assert measured.value == pytest.approx(truth, abs=3 * measured.standard_error)
+    assert result.estimate("first").value == pytest.approx(truth, rel=0.05)
+    without = dm.evaluate(finite.log, finite.policies, rollouts=500, **options)
+    assert without.estimate("first").value == result.estimate("first").value
+    assert not without.rollouts
+    assert "no rollouts" in without.notes[0]
+
+
+def test_the_self_check_matches_the_logs_returns(finite):
+    result = dm.evaluate(finite.log, finite.policies["first"], self_check=True, **SMALL)
+    assert result.policies == ["policy"]
+    assert result.self_check.value == pytest.approx(result.logging_policy.value, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": 1.0}, "gamma"),
+        ({"gamma": -0.1}, "gamma"),
+        ({"gamma": math.nan}, "gamma"),
+        ({"horizon": 0}, "horizon"),
+        ({"rollouts": -1}, "rollouts"),
+        ({"device": "cuda:99"}, "CUDA GPUs"),
+        ({"device": "abacus"}, "device"),
+        ({"estimators": ["minmax"]}, "not an estimator"),
+        ({"estimators": []}, "No estimator"),
+        ({"starts": [[1.0, 2.0]]}, "starts"),
+        ({"starts": "env"}, "names no environment"),
+        ({"policies": lambda obs: torch.zeros(len(obs), 3)}, "shape"),
+    ],
+)
+def test_bad_input_gets_one_message(drift, options, message):
+    with pytest.raises(dm.InputError, match=message):
+        dm.evaluate(**{"data": drift, "policies": constant(0.0)} | options)
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(dm.InputError, match=r"estimator\.steps must be a positive whole number"):
+        dm.Minimax(steps=0)
+
+
+def test_one_failing_policy_costs_the_others_nothing_and_groups_change_nothing(drift, monkeypatch):
+    rare = float(np.float32(drift["observations"][7, 0]))
+    policies = {"fails": lambda obs: torch.where(obs == rare, torch.nan, 0.0), "fine": constant(0.5)}
+    together = dm.evaluate(drift, policies, **SMALL)
+    assert "fails" in together.estimate("fails").failure
+    assert not together.estimate("fine").failed
+    monkeypatch.setattr(evaluation, "group_size", lambda *_: 1)
+    apart = dm.evaluate(drift, policies, **SMALL)
+    assert apart.estimate("fails").failed
+    assert apart.estimate("fine").value == pytest.approx(together.estimate("fine").value, rel=0.01)
+
+
+class Interrupter:
+    def __init__(self, stage, step):
+        self.at, self.seen = (stage, step), []
+
+    def progress(self, task, done, total):
+        self.seen.append((task.split()[-1], done))
+        if self.seen[-1] == self.at:
+            raise KeyboardInterrupt
+
+    def metrics(self, *_):
+        pass
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(drift, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    options = SMALL | {"data": drift, "policies": lambda obs: torch.rand(len(obs), 1), "device": "cpu"}
+    for stage, step in [("ratio", 275), ("critic", 75)]:
+        with pytest.raises(KeyboardInterrupt):
+            dm.evaluate(checkpoints=tmp_path, observers=[Interrupter(stage, step)], **options)
+    watcher = Interrupter(None, None)
+    resumed, unbroken = (
+        dm.evaluate(checkpoints=tmp_path, observers=[watcher], **options),
+        dm.evaluate(**options),
+    )
+    assert [seen for seen in watcher.seen if seen[0] in ("ratio", "critic")] == [
+        ("critic", 75),
+        ("critic", 100),
+    ]
+    for name in ("value", "low", "high", "curves"):
+        assert getattr(resumed.estimate(), name) == getattr(unbroken.estimate(), name)
+
+    for change, message in [
+        ({"gamma": 0.7}, "gamma was 0.8 and is now 0.7"),
+        ({"policies": constant(0.1)}, "the policy policy has changed"),
+        ({"data": drift | {"rewards": -drift["rewards"]}}, "the log has changed"),
+    ]:
+        with pytest.raises(dm.InputError, match=message):
+            dm.evaluate(checkpoints=tmp_path, **options | change)
+
+
+def test_saved_networks_answer_queries(finite, tmp_path):
+    policy = finite.policies["first"]
+    dm.evaluate(finite.log, {"a/<b>": policy}, checkpoints=tmp_path, **SMALL)
+    networks = dm.load_networks(tmp_path)["a/<b>"]
+    state, action = np.indices((5, 2)).reshape(2, -1)
+    assert networks.q(policy, state, action).numpy() == pytest.approx(
+        finite.mdp.q_values(policy, 0.8)[state, action], abs=0.15
+    )
+    ratio = finite.mdp.ratio(policy, 0.8, finite.mdp.log_distribution(finite.mdp.uniform_policy(), 30))
+    expected = ratio[state, action] / finite.mdp.occupancy(policy, 0.8).sum()
+    assert networks.ratio(policy, state, action).numpy() == pytest.approx(expected, abs=0.25)
+    assert 0 < networks.weight(policy, state, action).abs().max() <= 100
+
+
+def test_a_run_stored_in_format_1_still_opens():
+    """The `drift` log, with the action fixed at 0.5 and γ = 0.8."""
+    result = dm.Result.load(STORED_RUN)
+    assert (
+        result.estimate().value
+        == json.loads((STORED_RUN / "result.json").read_text())["estimates"][0]["value"]
+    )
+    assert result.estimate().low < result.estimate().value < result.estimate().high
+    q = dm.load_networks(STORED_RUN)["policy"].q(constant(0.5), [[0.0]], [[0.5]])
+    assert q.item() == pytest.approx(result.estimate().value, rel=1e-4)
+    assert dm.load_policy(STORED_RUN / "greedy.safetensors")(torch.zeros(1, 1)).item() > 0.9
+
+
+def test_a_public_minari_log_evaluates(shared):
+    data = dm.load_dataset(shared / "datasets/minari/D4RL/door/human-v2")
+    result = dm.evaluate(data, lambda obs: torch.zeros(len(obs), 28), rollouts=5, **SMALL)
+    assert math.isfinite(result.estimate().value)
+    assert result.estimate().verdict == "unsupported"
