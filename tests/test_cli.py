@@ -11,7 +11,7 @@ from deep_minmax.estimators.settings import PRESETS
 
 NEEDED = ["dataset=log.h5", "policy=agent.zip"]
 AWKWARD = ["lr=0.1,seed=2", "my log (1).csv", "données_策略.h5", "it's [a] \\", "${HOME}", "007", "true"]
-EXPERIMENTS = sorted(file.name[:-5] for file in (files(cli.CONFIGS) / "experiment").iterdir())
+EXPERIMENTS = sorted(file.name[:-5] for file in (files(cli.CONFIGS) / "experiment").glob("*.yaml"))
 
 
 @pytest.fixture

@@ -7,14 +7,14 @@ from tests.made_up import estimate, result
 
 
 def test_a_sweep_is_merged_and_can_be_extended_but_not_changed(evaluate):
-    assert evaluate("-m estimator=minimax,fqe seed=0,1 out=sweep").status == 0
-    extended = evaluate("-m estimator=minimax,fqe seed=0,1,2 out=sweep")
-    assert extended.err.count("already finished") == 4
+    assert evaluate("-m estimator=fqe,residual seed=choice(0) out=sweep").status == 0
+    extended = evaluate("-m estimator=fqe,residual seed=0,1 out=sweep")
+    assert extended.err.count("already finished") == 2
     merged = Result.load("sweep")
-    values = [Result.load(f"sweep/estimator=fqe,seed={seed}").estimate().value for seed in range(3)]
-    assert merged.estimators == ["minimax", "fqe"]
-    assert merged.estimate("right", "fqe").value == pytest.approx(sum(values) / 3)
-    assert "gamma was 0.5" in evaluate("-m estimator=minimax,fqe seed=0,1 out=sweep gamma=0.6").err
+    values = [Result.load(f"sweep/estimator=fqe,seed={seed}").estimate().value for seed in range(2)]
+    assert merged.estimators == ["fqe", "residual"]
+    assert merged.estimate("right", "fqe").value == pytest.approx(sum(values) / 2)
+    assert "gamma was 0.5" in evaluate("-m estimator=fqe,residual seed=choice(0) out=sweep gamma=0.6").err
     assert "holds a sweep" in evaluate("out=sweep").err
 
 
