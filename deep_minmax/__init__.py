@@ -16,10 +16,9 @@ _HOMES = {
     "load_networks": "trained",
     "fitted_q_iteration": "estimators.fqi",
     "FiniteMDP": "simulation.finite",
-    **dict.fromkeys(
-        "Minimax FQE Residual Kernel Linear Lagrangian DoublyRobust Model ImportanceSampling FQI".split(),
-        "estimators.settings",
-    ),
+    "merge": "merging",
+    **dict.fromkeys(["Minimax", "FQE", "Residual", "Kernel", "Linear", "Lagrangian"], "estimators.settings"),
+    **dict.fromkeys(["DoublyRobust", "Model", "ImportanceSampling", "FQI"], "estimators.settings"),
     "rollout": "simulation.rollouts",
     "collect": "simulation.collection",
     "evaluate": "evaluation",

@@ -197,9 +197,9 @@ def _self_check_notes(check: Estimate | None, logged: Measured | None) -> list[s
     if check is None or logged is None or interval_held(check, logged) is not False:
         return []
     return [
-        f"The self-check failed: a clone of the logging policy is estimated at {number(check.value)}, but the "
-        f"log's returns give {number(logged.value)}. Either one clone can't imitate a log of several policies, "
-        "or the observations hide part of the state, which would bias every estimate."
+        f"The self-check failed: a clone of the logging policy is estimated at {number(check.value)}, but "
+        f"the log's returns give {number(logged.value)}. Either one clone can't imitate a log of several "
+        "policies, or the observations hide part of the state, which would bias every estimate."
     ]
 
 

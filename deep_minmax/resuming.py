@@ -60,7 +60,7 @@ def claimed(
         if any(folder.glob("*.safetensors")):
             if changes := list(differences(file, record)):
                 raise InputError(
-                    f"{folder} holds another run: {'; '.join(changes[:4])}. Choose another folder for checkpoints."
+                    f"{folder} holds another run: {'; '.join(changes[:4])}. Choose another folder."
                 )
             group_size = json.loads(file.read_bytes())["group_size"]
         else:

@@ -24,7 +24,7 @@ KIND, FOLDER = "game", "networks"
 
 @dataclass(frozen=True)
 class Networks:
-    """One policy's networks. Queries take that policy too, since the networks compare actions with its own."""
+    """One policy's networks. Queries take that policy too, as the networks compare actions with its own."""
 
     units: Units
     details: dict[str, Any]
@@ -64,7 +64,7 @@ class Networks:
             len(scales.action_mean) if scales.action_mean.is_floating_point() else 1
         ):
             raise InputError(
-                f"action is {tuple(taken.shape)}. Give one action of {layout.action_space} for each observation."
+                f"action is {tuple(taken.shape)}. Give one of {layout.action_space} for each observation."
             )
         taken = taken.float().reshape(len(rows), -1) if layout.action_space.shape else taken.reshape(-1)
         if self.details["policy_inputs"]:

@@ -104,7 +104,8 @@ def main() -> None:
     operations = 2 * settings.batch * args.width * (4 * args.width + 3 * inputs + 4)
     peak = matmul_peak(choose_device(args.device))
     print(
-        f"{rate:,.0f} policy-updates a second: {rate * operations / peak:.0%} of the matmul peak, {peak / 1e9:,.0f} GFLOP/s."
+        f"{rate:,.0f} policy-updates a second: {rate * operations / peak:.0%} of the matmul peak, "
+        f"{peak / 1e9:,.0f} GFLOP/s."
     )
 
 

@@ -21,7 +21,7 @@ STEPS, BATCH, WIDTH, LEARNING_RATE = 300, 256, 64, 5e-3
 
 @dataclass(frozen=True)
 class Audit:
-    """As discounted returns in the log's `reward_unit`. NaN where the log has too few episodes to hold any out."""
+    """As discounted returns in the log's `reward_unit`. NaN with too few episodes to hold any out."""
 
     value: float = math.nan  # The error if every residual that the adversary predicts pushed the same way.
     floor: float = math.nan  # What noise alone exceeds one time in forty.

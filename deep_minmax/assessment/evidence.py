@@ -30,11 +30,13 @@ class Evidence:
     effective_episodes: float
     effective_sample_size: float
     replica_spread: float
-    solve_shift: float  # How far the exact solve moved the estimate.
+    solve_shift: float  # From the trained critic's value to the linear game's.
+    solve_trust: float  # The share of that move that was made.
     drift: float  # How far the estimate moved in the last quarter of training.
     audit: float
     audit_floor: float
     residual_size: float
+    overfit: float
     neighbour_ratio: float
     start_ratio: float
     escape_chance: float
@@ -65,7 +67,9 @@ def gather(game: Game, weight_bound: float, starts: str) -> list[tuple[Evidence,
             effective_episodes=min(len(weight) * float(effective_share(weight)), log.n_blocks),
             effective_sample_size=min(float(np.mean([each.effective_rows for each in solutions])), len(log)),
             replica_spread=unit * float(np.std(values, ddof=1)) if len(values) > 1 else math.nan,
-            solve_shift=unit * float(np.mean([each.value - each.value_before for each in solutions])),
+            solve_shift=unit * float(np.mean([each.shift for each in solutions])),
+            solve_trust=float(np.mean([each.trust for each in solutions])),
+            overfit=audit.overfit,
             drift=curve[-1] - curve[3 * (len(curve) - 1) // 4],
             audit=unit * audit.value,
             audit_floor=unit * audit.floor,

@@ -2,7 +2,8 @@
 
     max over w ≥ 0, min over Q of   (1−γ)·Q(s₀, π(s₀)) − ℓ̂(w, Q) + α_Q·Q²/2 − α_w·w²/2
 
-The critic enforces the flow equation, so w tends to d^π/ρ whatever the penalties. The value is the mean of w·r.
+The critic enforces the flow equation, so w tends to d^π/ρ whatever the penalties.
+The value is the mean of w·r.
 """
 
 from typing import NamedTuple

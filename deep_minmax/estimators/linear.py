@@ -17,6 +17,12 @@ def fit(settings: Linear, problem: Problem) -> list[Fit]:
     for k in range(len(problem.policies)):
         one = slice(k, k + 1)
         solve_last_layer(
-            problem, critics.network.members(one), critics.offset[one], density, nothing, pull=PULL
+            problem,
+            critics.network.members(one),
+            critics.offset[one],
+            density,
+            nothing,
+            pull=PULL,
+            cautious=False,
         )
     return fits_from(problem, critics.values(), {})

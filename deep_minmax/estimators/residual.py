@@ -1,4 +1,4 @@
-"""Squared Bellman residual minimisation. Random transitions bias it: it also shrinks the variance of Q(s′)."""
+"""Squared Bellman residual minimisation. Random transitions bias it, as it shrinks Q(s′)'s variance too."""
 
 from deep_minmax.estimators.settings import Residual
 from deep_minmax.learning.critics import Critics, fits_from, residual_of

@@ -75,8 +75,8 @@ def checked(problem: Problem, value: float) -> Fit:
         return Fit(min(max(value, low), high) * unit)
     return Fit(
         float("nan"),
-        f"It diverged: the estimate left the range of possible returns, {low * unit:.4g} to {high * unit:.4g}. "
-        "Use the default minimax estimator, or a lower learning rate.",
+        f"It diverged: the estimate left the range of possible returns, {low * unit:.4g} to "
+        f"{high * unit:.4g}. Use the default minimax estimator, or a lower learning rate.",
     )
 
 
@@ -103,7 +103,13 @@ class Critics:
 
     def player(self, learning_rate: float, slow_copy: Critic | None = None) -> Player:
         rate = copy_rate(self.problem.log, self.steps)
-        return Player(self.network, learning_rate, slow_copy=slow_copy, copy_rate=rate)
+        return Player(
+            self.network,
+            learning_rate,
+            slow_copy=slow_copy,
+            copy_rate=rate,
+            decaying=list(self.network.weights)[:-1],
+        )
 
     def batches(self, density: Callable[[int, int], Tensor] | None = None) -> Callable[[int], Batch]:
         """Rounds of batches, uniform or in proportion to `density`(policy, replica)."""

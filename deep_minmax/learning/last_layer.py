@@ -27,7 +27,8 @@ class Solution:
     """One critic's outcome, in the log's `reward_unit`, and what intervals need to know of it."""
 
     value: float
-    value_before: float
+    shift: float  # From the trained critic's value to the linear game's.
+    trust: float  # The share of that move that was made.
     start_values: Tensor  # [n_starts]
     # The estimate is a weighted sum of rewards. These are its weights, and their products with −δ.
     block_weight: Tensor  # [blocks]
@@ -57,9 +58,10 @@ def solve_last_layer(
     more_tests: Callable[[Tensor], Tensor] | None = None,
     replica: int = 0,
     pull: float = PULL,
+    cautious: bool = True,
 ) -> Solution:
-    """Set one critic's last layer to the min-max point, against weights `density` [N] times any linear
-    function of its own features and of `more_tests`."""
+    """Move one critic's last layer to the min-max point, against weights `density` [N] times any linear
+    function of its own features and of `more_tests`. If `cautious`, it goes only as far as it is trusted."""
     log, device, key = problem.log, problem.run.device, ("last layer", problem.run.seed, replica)
     rows, mass = thin(density, min(max(len(log) // 3, FEWEST_ROWS), MOST_ROWS), *key)
     if log.horizon is not None:  # Each row stands for every time, so a small log is read at several.
@@ -102,16 +104,19 @@ def solve_last_layer(
     )
     direction = -(at_start.double() @ response).float()
     weight = mass * torch.cat([part.tests @ direction for part in parts])
+    # d^π/ρ is never negative. Weights that cancel each other show that these features can't express it.
+    trust = float((weight.sum() / weight.abs().sum()).nan_to_num().clamp(0, 1).square()) if cautious else 1.0
     residual, blind_residual = (
         torch.cat([part.residual + part.differences @ each for part in parts])
-        for each in (change, blind_change)
+        for each in (trust * change, trust * blind_change)
     )
-    critic.set_last_layer((theta + change)[None])
+    critic.set_last_layer((theta + trust * change)[None])
     values = start_values(problem, critic, offset)[0].cpu()
     block = log.block[rows].cpu()
     return Solution(
         value=float(values.mean()),
-        value_before=float(at_start @ theta),
+        shift=float(at_start @ change),
+        trust=trust,
         start_values=values,
         block_weight=block.bincount(weight.abs().cpu().double(), log.n_blocks),
         block_error=block.bincount(-(weight * residual).cpu().double(), log.n_blocks),

@@ -1,7 +1,8 @@
 """The one training loop. Every neural estimator describes itself as a Learner and runs here."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -12,6 +13,7 @@ from torch.optim.adam import adam
 from deep_minmax.learning.checkpoints import Checkpoint
 
 ROUND = 25  # Steps whose rows are drawn together, and which one CUDA graph replays.
+WEIGHT_DECAY = 0.1
 READINGS = 40  # Points on a training curve.
 
 Rows = TypeVar("Rows", bound=tuple[Tensor, ...])
@@ -27,6 +29,7 @@ class Player:
     momentum: float = 0.9
     slow_copy: nn.Module | None = None
     copy_rate: float = 0.0
+    decaying: Sequence[Tensor] = ()  # Weights that shrink by WEIGHT_DECAY times the learning rate.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,13 @@ class _Adam:
         return [*self.parameters, *self.slow, *self.means, *self.squares, *self.counts]
 
     @torch.no_grad()
+    def begin_round(self, pace: float, steps: int) -> None:
+        rate = pace * self.player.learning_rate
+        self.rate.fill_(rate)
+        for weight in self.player.decaying:
+            weight.mul_(math.exp(-WEIGHT_DECAY * rate * steps))
+
+    @torch.no_grad()
     def step(self) -> None:
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if not gradients:  # This player sat the step out.
@@ -76,18 +86,18 @@ class _Adam:
 
 def by_step(values: Tensor) -> Tensor:
     """A round's rows as its batches. [K, ROUND·B, ...] -> [ROUND, K, B, ...]."""
-    return values.unflatten(1, (ROUND, -1)).transpose(0, 1)
+    return torch.unflatten(values, 1, (ROUND, -1)).transpose(0, 1)
 
 
 def _batch(rows: Rows, index: int) -> Rows:
-    return type(rows)(*(tensor[index] for tensor in rows))  # type: ignore[arg-type]
+    return type(rows)(*(tensor[index] for tensor in rows))
 
 
 class _Replay(Generic[Rows]):
     """Runs a round as one CUDA graph: launching each small kernel from Python would leave the GPU idle."""
 
     def __init__(self, play: Callable[[Rows, int], None], rows: Rows) -> None:
-        self.inputs = type(rows)(*(tensor.clone() for tensor in rows))  # type: ignore[arg-type]
+        self.inputs = type(rows)(*(tensor.clone() for tensor in rows))
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(rows[0].device), torch.cuda.graph(self.graph, stream=torch.cuda.Stream()):
             play(self.inputs, ROUND)
@@ -127,7 +137,7 @@ def train(
         with torch.no_grad():
             rows = learner.draw(done // ROUND)
         for optimizer in optimizers.values():
-            optimizer.rate.fill_(optimizer.player.learning_rate * min(1, 2 - (2 * done + count) / steps))
+            optimizer.begin_round(min(1, 2 - (2 * done + count) / steps), count)
         # The first round runs eagerly, so that the libraries have set themselves up before the capture.
         with torch.enable_grad():
             if graphs and rows[0].is_cuda and done > first and count == ROUND:

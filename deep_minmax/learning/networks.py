@@ -113,11 +113,12 @@ class Critic(Stack):
 
     def features(self, x: Tensor) -> Tensor:
         z = self._second_layer(x)
-        return z.relu() * (math.sqrt(z.shape[-1]) / torch.linalg.vector_norm(z, dim=-1, keepdim=True))
+        norm: Tensor = torch.linalg.vector_norm(z, dim=-1, keepdim=True)
+        return z.relu_().mul_(math.sqrt(z.shape[-1]) / norm)
 
     def forward(self, x: Tensor) -> Tensor:
         z = self._second_layer(x)
-        head = _NormalizedHead.apply(z, self.weights[2])
+        head = _NormalizedHead.apply(z, self.weights[2])  # type: ignore[no-untyped-call]
         q = self.scale * torch.add(self.biases[2], head, alpha=math.sqrt(z.shape[-1])).squeeze(-1)
         return q * x[..., -1] if self.timed else q
 

@@ -71,7 +71,7 @@ class Run:
 
     def of_policy(self, k: int, values: Tensor) -> Tensor:
         """The mean over one policy's replicas. [..., members] -> [...]."""
-        return values.unflatten(-1, (len(self.policies), -1))[..., k, :].mean(-1)
+        return torch.unflatten(values, -1, (len(self.policies), -1))[..., k, :].mean(-1)
 
     def curves(self, k: int, curves: Curves) -> dict[str, list[float]]:
         return {name: (c if name == "step" else self.of_policy(k, c)).tolist() for name, c in curves.items()}

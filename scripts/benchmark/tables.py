@@ -101,7 +101,10 @@ def on_subsets(tasks: list[Task], methods: Sequence[str], more: Sequence[str]) -
 
 def _before_solve(task: Task) -> list[Values]:
     runs = [[result.estimate(name) for name in subset(task)] for result in cached(task, "minimax", True)]
-    return [{e.policy: e.value - e.diagnostics.get("solve_shift", np.nan) for e in run} for run in runs]
+    return [
+        {e.policy: e.value - e.diagnostics["solve_shift"] * e.diagnostics["solve_trust"] for e in run}
+        for run in runs
+    ]
 
 
 def _peer(task: Task) -> list[Values]:
