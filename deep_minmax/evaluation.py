@@ -105,13 +105,10 @@ def evaluate(
     }
     config["estimators"] = {name: asdict(settings) for name, settings in chosen.items()}
     trained = bound + ([_bound(data, clone_logging_policy(data, seed, gamma), CLONE)] if self_check else [])
+    inputs = fingerprints(data, trained, first if kind == "given" else None)
     folder = None if checkpoints is None else Path(checkpoints).expanduser()
-    size = group_size(log, where)
-    with (
-        claimed(folder, config, fingerprints(data, trained, first), size)
-        if folder
-        else nullcontext(size) as size
-    ):
+    fitting = group_size(log, where)
+    with claimed(folder, config, inputs, fitting) if folder else nullcontext(fitting) as size:
         run = Run(seed, where, reduced_precision, folder, observers)
         estimates = estimate_all(log, trained, chosen, run, size=size, intervals=intervals, starts=kind)
     del log
@@ -130,9 +127,8 @@ def evaluate(
         measured = _roll_out(simulator, bound, options, {} if kind == "env" else begin, kind, notes)
     # The log's returns are from its own starts, so they say nothing about others.
     logged = None if kind == "given" else logged_value(data, gamma, horizon)
-    check = (
-        next((estimate for estimate in estimates if estimate.policy == CLONE), None) if self_check else None
-    )
+    check = next((each for each in estimates if self_check and each.policy == CLONE), None)
+    config |= {"rollouts": int(rollouts), "device": str(where), "reduced_precision": reduced_precision}
     return Result(
         estimates=[estimate for estimate in estimates if not (self_check and estimate.policy == CLONE)],
         gamma=gamma,
@@ -143,8 +139,7 @@ def evaluate(
         reference_scores=data.origin.reference_scores,
         log=summary,
         notes=notes + _self_check_notes(check, logged),
-        config=config
-        | {"rollouts": int(rollouts), "device": str(where), "reduced_precision": reduced_precision},
+        config=config | {"inputs": inputs},
         versions=_versions(),
     )
 

@@ -55,9 +55,7 @@ def evaluate(config: Config) -> int | None:
                     checkpoints=folder / folders.CHECKPOINTS,
                     observers=(bar, board),
                 )
-            result = replace(
-                result, config=result.config | {"command": config.plain(), "inputs": fingerprints}
-            )
+            result = replace(result, config=result.config | {"command": config.plain()})
             board.finish(result)
             result.save(folder / RESULT_FILE)  # This marks the run as finished.
         terminal.print_result(result)

@@ -91,7 +91,7 @@ class _NormalizedHead(torch.autograd.Function):
         z, hidden, weight, gain, out = ctx.saved_tensors
         scaled = gradients[0] * gain
         through_relu = torch.ops.aten.threshold_backward(scaled * weight.mT, hidden, 0)
-        return through_relu.addcmul_(z, scaled * out * gain, value=-1), (scaled.mT @ hidden).mT
+        return through_relu.addcmul_(z, scaled * out * gain, value=-1), (scaled.mT @ hidden).view_as(weight)
 
 
 class Critic(Stack):
