@@ -11,16 +11,19 @@ from deep_minmax.assessment.scores import Z95
 from deep_minmax.result import Estimate, Verdict
 
 # Each pair is where a signal makes the verdict weak, and where unsupported.
-NEIGHBOUR_RATIO = (1.25, 1.35)
+NEIGHBOUR_RATIO = (1.2, 1.35)
 START_RATIO = (1.6, 2.5)
 ESCAPE_CHANCE = (0.02, 0.15)
 RELATIVE_HALF_WIDTH = (0.2, 0.6)
-RELATIVE_DRIFT = (0.15, 0.5)
+RELATIVE_DRIFT = (0.2, 0.5)
+COVERAGE_CONSTANT = (1000, math.inf)
+RELATIVE_DISAGREEMENT = (0.1, math.inf)
 SHARE_AT_BOUND = (0.75, math.inf)
 FEWEST_EPISODES = (20, 3)
 FEWEST_ROWS = (100, 10)
 
-AUDIT_SHARE = 0.1
+# Each is a worst case, in which errors all push one way. These shares of them enter the fitting margin.
+AUDIT_SHARE, RESIDUAL_SHARE, DRIFT_SHARE = 0.1, 0.25, 0.3
 # The neighbour ratio's margin grows from nothing at the weak threshold to the whole range of returns.
 NEIGHBOUR_RAMP, START_RAMP = 0.5, 2.0
 
@@ -35,9 +38,16 @@ def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, f
         )
     else:
         sampling = width
-    spread = 0 if math.isnan(e.replica_spread) else Z95 * e.replica_spread
     # Without an audit, nothing shows how the critic does on episodes that it hasn't seen.
-    unexplained = e.size if math.isnan(e.audit) else max(e.audit - e.audit_floor, 0)
+    unaudited = math.isnan(e.audit)
+    fitting = math.hypot(
+        0 if math.isnan(e.replica_spread) else Z95 * e.replica_spread,
+        AUDIT_SHARE * (e.size if unaudited else max(e.audit - e.audit_floor, 0)),
+        # Residuals average out only as far as the game's weights are the true ratio.
+        (1 - e.solve_trust)
+        * math.hypot(e.solve_shift, RESIDUAL_SHARE * (e.size if unaudited else e.residual_size)),
+        DRIFT_SHARE * e.drift,
+    )
     off_log = max(
         (e.neighbour_ratio - NEIGHBOUR_RATIO[0]) / NEIGHBOUR_RAMP,
         (e.start_ratio - START_RATIO[0]) / START_RAMP,
@@ -45,7 +55,7 @@ def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, f
     )
     return {
         "sampling": min(sampling, width),
-        "fitting": min(math.hypot(spread, AUDIT_SHARE * unexplained), width),
+        "fitting": min(fitting, width),
         "coverage": min(off_log, 1) * width,
     }
 
@@ -103,29 +113,34 @@ def _verdict(e: Evidence, half_width: float, disagreement: float) -> tuple[Verdi
             f"The effective sample size is only {e.effective_sample_size:.0f} transitions.",
         ),
         (
+            _level(e.coverage_constant, COVERAGE_CONSTANT),
+            f"The policy is in some places {e.coverage_constant:,.0f} times as often as the log is (C).",
+        ),
+        (
             _level(e.share_at_bound, SHARE_AT_BOUND),
-            f"Weights are at their bound on {e.share_at_bound:.0%} of the policy's path, as the log seldom "
-            f"goes there (C is about {e.coverage_constant:.0f}). Try a larger estimator.weight_bound.",
+            f"Weights are at their bound on {e.share_at_bound:.0%} of the policy's path. "
+            "Try a larger estimator.weight_bound.",
         ),
         (
             _level(moved / size, RELATIVE_DRIFT),
-            f"Training has not settled: the estimate moved by {number(moved)} at the end. Try more estimator.steps.",
+            f"Training has not settled: the estimate moved by {number(moved)} at the end. "
+            "Try more estimator.steps.",
         ),
         (
-            min(_level(abs(disagreement) / size, (RELATIVE_HALF_WIDTH[0] / 2, math.inf)), 1),
+            _level(abs(disagreement) / size, RELATIVE_DISAGREEMENT),
             f"It differs from the minimax estimate by {number(disagreement, '+')}.",
         ),
         (
             _level(half_width / size, RELATIVE_HALF_WIDTH),
-            f"The interval is wide: ±{number(half_width)}, against returns of about {number(e.size)} in size.",
+            f"The interval is wide: ±{number(half_width)}, for returns of about {number(e.size)} in size.",
         ),
     ]
     concerns = sorted((signal for signal in signals if signal[0]), key=lambda signal: -signal[0])
     if concerns:
         return ("weak" if concerns[0][0] == 1 else "unsupported"), [reason for _, reason in concerns]
     return "supported", [
-        f"The log covers this policy (C is about {e.coverage_constant:.0f}), with an effective sample of "
-        f"{e.effective_sample_size:,.0f} transitions in {e.effective_episodes:,.0f} episodes, and training settled."
+        f"The log covers this policy (C is about {e.coverage_constant:.0f}), and training settled. The effective "
+        f"sample is {e.effective_sample_size:,.0f} transitions in {e.effective_episodes:,.0f} episodes."
     ]
 
 

@@ -14,7 +14,7 @@ from deep_minmax.result import Result
 from scripts.benchmark.tasks import GAMMA, Task
 
 # One step of FQE is a little cheaper than one of minimax, which trains two critics and a ratio besides.
-EQUAL_TIME = 3
+EQUAL_TIME = 2.5
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,11 @@ ABLATIONS = {
     "no envelope": Method(Minimax(envelope_share=0.0)),
     "no policy inputs": Method(Minimax(policy_inputs=False)),
 }
-RIVALS = {name: Method(settings) for name, settings in PRESETS.items() if name != "minimax"}
-METHODS = {
-    "minimax": Method(Minimax(), intervals=True),
-    "fqe, equal time": Method(lambda steps: FQE(steps=EQUAL_TIME * steps)),
-    **ABLATIONS,
-    **RIVALS,
+RIVALS = {
+    "fqe, equal time": Method(lambda steps: FQE(steps=round(EQUAL_TIME * steps))),
+    **{name: Method(settings) for name, settings in PRESETS.items() if name != "minimax"},
 }
+METHODS = {"minimax": Method(Minimax(), intervals=True), **ABLATIONS, **RIVALS}
 
 
 def subset(task: Task) -> list[str]:

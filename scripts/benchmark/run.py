@@ -39,7 +39,7 @@ def main() -> None:
     methods = args.methods if args.methods is not None else ["values alone"] if args.quick else list(METHODS)
     for name, method, seed in product(names, methods, args.seeds or ([0] if args.quick else [0, 1, 2])):
         # Only the main comparisons need every policy.
-        is_main = method in ("minimax", "fqe, equal time") or tasks[name].group == "shifted"
+        is_main = method == "minimax" or tasks[name].group == "shifted"
         quick = args.quick or args.subset or not is_main
         try:
             result = run_method(tasks[name], method, seed, quick, args.device)

@@ -74,29 +74,16 @@ def accuracy(tasks: list[Task]) -> str:
     rows = []
     for task in tasks:
         if ours := values(task, "minimax", False):
-            cells = [cell(task, each) for each in (ours, values(task, "fqe, equal time", False))]
-            guess, loss = cell(task, constant(task, task.policies)), f"{scores(task, ours)[2]:.2f}"
-            rows.append(
-                [task.group, task.name, len(task.policies), len(ours), cells[0], loss, cells[1], guess]
-            )
-    header = [
-        "Group",
-        "Task",
-        "Policies",
-        "Seeds",
-        "`minimax`",
-        "Its regret@1",
-        "`fqe`, equal time",
-        "One constant",
-    ]
-    return markdown(header, rows)
+            found = [cell(task, ours), f"{scores(task, ours)[2]:.2f}", cell(task, constant(task, task.policies))]
+            rows.append([task.group, task.name, len(task.policies), len(ours), *found])
+    return markdown(["Group", "Task", "Policies", "Seeds", "`minimax`", "Regret@1", "One constant"], rows)
 
 
 def on_subsets(tasks: list[Task], methods: Sequence[str], more: Sequence[str]) -> str:
     tasks = [task for task in tasks if any(cached(task, method, True) for method in methods[1:])]
     rows = [[method, *(cell(task, values(task, method, True)) for task in tasks)] for method in methods]
     rows += [[name, *(cell(task, _DERIVED[name](task)) for task in tasks)] for name in more]
-    return markdown(["Method", *(task.name for task in tasks)], rows)
+    return markdown(["Method", *(task.name for task in tasks)], rows) if tasks else ""
 
 
 def _before_solve(task: Task) -> list[Values]:
@@ -163,8 +150,8 @@ def shifted(tasks: list[Task]) -> str:
     rows = []
     for task in (task for task in tasks if task.group == "shifted"):
         true = {name: each.value for name, each in task.truth().items()}
-        for method, quick in [("minimax", False), ("model", False), ("no policy inputs", False)]:
-            if runs := values(task, method, quick):
+        for method in ("minimax", "model", "no policy inputs"):
+            if runs := values(task, method, False):
                 error = np.mean([abs(value - true[name]) for run in runs for name, value in run.items()])
                 rows.append(
                     [
