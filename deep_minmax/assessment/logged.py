@@ -15,6 +15,7 @@ def logged_value(data: Transitions, gamma: float, horizon: int | None) -> Measur
     earned, tails = rewards_with_tails(data, gamma, horizon)
     returns = np.bincount(data.episode, earned + tails)
     noise = returns.std(ddof=1) / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
-    return Measured(
-        float(returns.mean()), math.hypot(noise, TAIL_DOUBT * tails.sum() / len(returns)), len(returns)
-    )
+    doubt = TAIL_DOUBT * tails.sum() / len(returns)
+    if doubt and not data.terminated.any():  # Then only rewards can differ later, and a constant part won't.
+        doubt *= min(1, data.reward.std() / np.abs(data.reward).mean())
+    return Measured(float(returns.mean()), math.hypot(noise, doubt), len(returns))

@@ -24,6 +24,7 @@ FEWEST_ROWS = (100, 10)
 
 # Each is a worst case, in which errors all push one way. These shares of them enter the fitting margin.
 AUDIT_SHARE, RESIDUAL_SHARE, DRIFT_SHARE = 0.1, 0.25, 0.3
+ROUNDING = 1e-5  # Of float32 values.
 # The neighbour ratio's margin grows from nothing at the weak threshold to the whole range of returns.
 NEIGHBOUR_RAMP, START_RAMP = 0.5, 2.0
 
@@ -47,6 +48,7 @@ def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, f
         (1 - e.solve_trust)
         * math.hypot(e.solve_shift, RESIDUAL_SHARE * (e.size if unaudited else e.residual_size)),
         DRIFT_SHARE * e.drift,
+        ROUNDING * e.size,
     )
     off_log = max(
         (e.neighbour_ratio - NEIGHBOUR_RATIO[0]) / NEIGHBOUR_RAMP,
