@@ -74,7 +74,11 @@ def accuracy(tasks: list[Task]) -> str:
     rows = []
     for task in tasks:
         if ours := values(task, "minimax", False):
-            found = [cell(task, ours), f"{scores(task, ours)[2]:.2f}", cell(task, constant(task, task.policies))]
+            found = [
+                cell(task, ours),
+                f"{scores(task, ours)[2]:.2f}",
+                cell(task, constant(task, task.policies)),
+            ]
             rows.append([task.group, task.name, len(task.policies), len(ours), *found])
     return markdown(["Group", "Task", "Policies", "Seeds", "`minimax`", "Regret@1", "One constant"], rows)
 
