@@ -141,8 +141,9 @@ def _verdict(e: Evidence, half_width: float, disagreement: float) -> tuple[Verdi
     if concerns:
         return ("weak" if concerns[0][0] == 1 else "unsupported"), [reason for _, reason in concerns]
     return "supported", [
-        f"The log covers this policy (C is about {e.coverage_constant:.0f}), and training settled. The effective "
-        f"sample is {e.effective_sample_size:,.0f} transitions in {e.effective_episodes:,.0f} episodes."
+        f"The log covers this policy (C is about {e.coverage_constant:.0f}), and training settled. The "
+        f"effective sample is {e.effective_sample_size:,.0f} transitions "
+        f"in {e.effective_episodes:,.0f} episodes."
     ]
 
 

@@ -20,7 +20,7 @@ from deep_minmax.learning.problem import Fit, Problem
 from deep_minmax.learning.ratio import check_infinite_horizon, on_rows
 
 STARTS = 32  # In each batch.
-WEIGHT_PACE = 0.1  # Of the critic's learning rate: the inner player must be the faster one.
+WEIGHT_PACE = 0.03  # Of the critic's learning rate: the inner player must be the faster one.
 check = check_infinite_horizon
 
 

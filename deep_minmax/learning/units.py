@@ -1,7 +1,7 @@
 """What a saved network needs in order to read raw observations and actions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from deep_minmax.learning.log import Log, Scales
 
 @dataclass(frozen=True)
 class Units:
-    layout: Transitions  # Only its spaces and its encoder are used.
+    layout: Transitions = field(repr=False)  # Only its spaces and its encoder are used.
     scales: Scales
 
     @staticmethod
@@ -40,7 +40,7 @@ class Units:
             raise InputError("These networks were trained through an encoder. Give the same one as encoder=.")
         none, kinds = np.empty(0), [_space(details[name]) for name in ("observation_space", "action_space")]
         layout = Transitions(none, none, none, none, none, none, none, kinds[0], kinds[1], encoder=encoder)
-        return cls(layout, Scales(*(tensors[f"scales.{field.name}"] for field in fields(Scales))))
+        return cls(layout, Scales(*(tensors[f"scales.{each.name}"] for each in fields(Scales))))
 
     def rows(self, obs: Any) -> Array:
         return observation_rows(self.layout.observation_space, obs, "obs")

@@ -66,7 +66,7 @@ def fill_disk():
 @pytest.mark.parametrize(
     ("accident", "status"),
     [
-        (lambda: signal.raise_signal(signal.SIGINT), 130),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), 130),
         (lambda: signal.raise_signal(signal.SIGTERM), 143),
         (fill_disk, 1),
     ],

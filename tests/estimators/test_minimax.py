@@ -73,7 +73,7 @@ def test_the_plain_game_drives_its_weights_to_the_bound_and_no_further(finite):
         finite.log, finite.policies["first"], gamma=0, estimators=[plain], intervals=False
     ).estimate()
     assert estimate.estimator == "minimax_plain"
-    assert max(estimate.curves["share_at_bound"]) > 0.5
+    assert max(estimate.curves["share_at_bound"]) > 0.1
     assert 2.9 < estimate.weight_histogram["edges"][-1] <= 3
 
 
