@@ -43,6 +43,11 @@ class Evidence:
     coverage_constant: float  # C: the ratio stays below it on 95% of the policy's path.
     share_at_bound: float  # Of the policy's path, where the ratio exceeds the weight bound.
 
+    @property
+    def is_table(self) -> bool:
+        """Whether coverage was checked exactly, which leaves both distance ratios at 1."""
+        return self.neighbour_ratio == self.start_ratio == 1
+
 
 def gather(game: Game, weight_bound: float, starts: str) -> list[tuple[Evidence, list[float]]]:
     """Each policy's evidence, and draws of its sampling error. `starts` is "log", "env" or "given"."""

@@ -24,6 +24,7 @@ FEWEST_ROWS = (100, 10)
 
 # Each is a worst case, in which errors all push one way. These shares of them enter the fitting margin.
 AUDIT_SHARE, RESIDUAL_SHARE, DRIFT_SHARE = 0.1, 0.25, 0.3
+LEAST_DOUBT = 0.12  # Only on a table can a network's features express the true ratio exactly.
 ROUNDING = 1e-5  # Of float32 values.
 # The neighbour ratio's margin grows from nothing at the weak threshold to the whole range of returns.
 NEIGHBOUR_RAMP, START_RAMP = 0.5, 2.0
@@ -41,12 +42,12 @@ def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, f
         sampling = width
     # Without an audit, nothing shows how the critic does on episodes that it hasn't seen.
     unaudited = math.isnan(e.audit)
+    doubt = max(1 - e.solve_trust, 0 if e.is_table else LEAST_DOUBT)
     fitting = math.hypot(
         0 if math.isnan(e.replica_spread) else Z95 * e.replica_spread,
         AUDIT_SHARE * (e.size if unaudited else max(e.audit - e.audit_floor, 0)),
         # Residuals average out only as far as the game's weights are the true ratio.
-        (1 - e.solve_trust)
-        * math.hypot(e.solve_shift, RESIDUAL_SHARE * (e.size if unaudited else e.residual_size)),
+        doubt * math.hypot(e.solve_shift, RESIDUAL_SHARE * (e.size if unaudited else e.residual_size)),
         DRIFT_SHARE * e.drift,
         ROUNDING * e.size,
     )
