@@ -139,7 +139,9 @@ def test_a_run_stored_in_format_1_still_opens():
     assert result.estimate().low < result.estimate().value < result.estimate().high
     q = dm.load_networks(STORED_RUN)["policy"].q(constant(0.5), [[0.0]], [[0.5]])
     assert q.item() == pytest.approx(result.estimate().value, rel=1e-4)
-    assert dm.load_policy(STORED_RUN / "greedy.safetensors")(torch.zeros(1, 1)).item() == pytest.approx(0.8551, abs=1e-4)
+    assert dm.load_policy(STORED_RUN / "greedy.safetensors")(torch.zeros(1, 1)).item() == pytest.approx(
+        0.8551, abs=1e-4
+    )
 
 
 def test_a_public_minari_log_evaluates(shared):
