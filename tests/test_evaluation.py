@@ -69,10 +69,12 @@ def test_one_failing_policy_costs_the_others_nothing_and_groups_change_nothing(d
     together = dm.evaluate(drift, policies, **SMALL)
     assert "fails" in together.estimate("fails").failure
     assert not together.estimate("fine").failed
+    brief = {"gamma": 0.8, "estimators": [dm.FQE(steps=20, width=16)], "intervals": False}
+    stacked = dm.evaluate(drift, policies, **brief)
     monkeypatch.setattr(evaluation, "group_size", lambda *_: 1)
-    apart = dm.evaluate(drift, policies, **SMALL)
+    apart = dm.evaluate(drift, policies, **brief)
     assert apart.estimate("fails").failed
-    assert apart.estimate("fine").value == pytest.approx(together.estimate("fine").value, rel=0.05)
+    assert apart.estimate("fine").value == pytest.approx(stacked.estimate("fine").value, rel=0.01)
 
 
 class Interrupter:

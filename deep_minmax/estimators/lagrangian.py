@@ -20,7 +20,10 @@ from deep_minmax.learning.problem import Fit, Problem
 from deep_minmax.learning.ratio import check_infinite_horizon, on_rows
 
 STARTS = 32  # In each batch.
-WEIGHT_PACE = 0.03  # Of the critic's learning rate: the inner player must be the faster one.
+WEIGHT_PACE = 0.3  # Of the critic's learning rate: the inner player must be the faster one.
+CRITIC_SCALE = 0.3  # Small, so that the critic's jitter does not drown the imbalance that it measures.
+# The players circle the saddle point, so w is averaged over about the last fifth of training.
+AVERAGING = 5
 check = check_infinite_horizon
 
 
@@ -36,10 +39,12 @@ def fit(settings: Lagrangian, problem: Problem) -> list[Fit]:
     log, steps = problem.log, settings.steps or problem.log.default_steps
     critics = Critics(problem, settings.width, steps, settings.batch)
     critic, batches = critics.network, critics.batches()
-    critic.scale = 1.0
+    critic.scale = CRITIC_SCALE
     critic.biases[-1].data.zero_()
     sizes = [problem.input_size, settings.width // 2 + 1, settings.width // 2 + 1, 1]
     log_weight = LogRatio(critics.seeds("weight"), sizes).to(problem.run.device)
+
+    averaged = log_weight.frozen_copy()
 
     def weight_of(batch: _Rows) -> Tensor:
         # Scaled so that as much flow leaves as enters, which the game itself learns only slowly.
@@ -64,11 +69,13 @@ def fit(settings: Lagrangian, problem: Problem) -> list[Fit]:
 
     players = {
         "critic": Player(critic, settings.learning_rate, momentum=0.0),
-        "weight": Player(log_weight, WEIGHT_PACE * settings.learning_rate, momentum=0.0),
+        "weight": Player(
+            log_weight, WEIGHT_PACE * settings.learning_rate, 0.0, averaged, min(1, AVERAGING / steps)
+        ),
     }
     learner = Learner(
         players, lambda i: _Rows(*batches(i), by_step(critics.some_starts(ROUND * STARTS, i))), loss, readings
     )
     curves = problem.run.train("weights", learner, steps)
-    weight = on_rows(problem, log_weight, torch.arange(len(log), device=problem.storage)).exp()
+    weight = on_rows(problem, averaged, torch.arange(len(log), device=problem.storage)).exp()
     return fits_from(problem, flow_sum(weight, log.reward, log.discount), curves)

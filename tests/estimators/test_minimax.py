@@ -49,12 +49,17 @@ def test_time_limits_bootstrap_and_terminals_do_not():
 
 def test_stacked_equals_separate_and_one_seed_gives_one_result(drift):
     policies = {"fixed": constant(0.5), "random": lambda obs: torch.rand(len(obs), 1)}
-    # Without the solve, which would hide a difference in training.
-    brief = {"gamma": 0.5, "settings": replace(SMALL, steps=30, exact_solve=False)}
+    # Briefly, as training amplifies rounding, and without the solve, which would hide a difference.
+    brief = {"gamma": 0.5, "settings": replace(SMALL, steps=30, envelope_share=0.0, exact_solve=False)}
     stacked = values(drift, policies, **brief)
     assert values(drift, policies, **brief) == stacked
     assert values(drift, policies["random"], **brief) == pytest.approx(stacked[1:], rel=2e-3)
     assert values(drift, policies["random"], seed=1, **brief) != pytest.approx(stacked[1:], rel=2e-3)
+
+
+def test_stacked_equals_separate_with_every_part_of_the_game(finite):
+    stacked = values(finite.log, finite.policies, gamma=0.9)
+    assert values(finite.log, finite.policies["second"], gamma=0.9) == pytest.approx(stacked[1:], rel=2e-3)
 
 
 def test_units_offsets_and_constant_columns_change_nothing(drift):
