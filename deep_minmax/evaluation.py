@@ -67,7 +67,7 @@ def evaluate(
         env: the simulator, where the log names none.
         starts: "log" for its episodes' starts, "env" for the simulator's resets, or observations.
         horizon: the number of steps that count. By default all do.
-        intervals: False gives values alone, in less than half the time.
+        intervals: False gives values alone, sooner.
         self_check: also evaluate a clone of the logging policy, against the log's own returns.
         reduced_precision: train with TF32 or bfloat16 matmuls where the hardware has them.
         checkpoints: a folder to save to and resume from. It keeps the trained networks.

@@ -41,10 +41,8 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
     log, run, bound = problem.log, problem.run, settings.weight_bound
     replicas = settings.replicas or (REPLICAS_FOR_INTERVALS if for_intervals else 1)
     critics = Critics(problem, settings.width, settings.steps or log.default_steps, settings.batch, replicas)
-    critic, sizes = (
-        critics.network,
-        [problem.input_size, settings.adversary_width, settings.adversary_width, 1],
-    )
+    critic = critics.network
+    sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
     sign = Sign(critics.seeds("sign"), sizes).to(run.device)
     slow_copy = critic.frozen_copy() if settings.damped else None
     if settings.envelope_share:
@@ -66,10 +64,8 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
             total = total + damping(u) if settings.damped else total
         return total
 
-    weights, mean_m = (
-        _Weights(problem, critics, m, sign, bound),
-        m.mean(-1).repeat_interleave(replicas).to(run.device),
-    )
+    weights = _Weights(problem, critics, m, sign, bound)
+    mean_m = m.mean(-1).repeat_interleave(replicas).to(run.device)
 
     def readings(batch: Batch, residual: Tensor) -> dict[str, Tensor]:
         return {"game_value": mean_m * minimax_loss(sign(batch.pair), residual)} | weights.readings()
