@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from deep_minmax.assessment.verdicts import judge
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.errors import InputError
 from deep_minmax.estimators import catalog, minimax
-from deep_minmax.estimators.settings import Minimax, Settings
+from deep_minmax.estimators.settings import Minimax, Settings, on_the_log_alone
 from deep_minmax.learning.choices import Choices, draws_kept
 from deep_minmax.learning.hardware import CPU, free_bytes
+from deep_minmax.learning.imagination import MOST_ROWS, RefusedStates, can_imagine
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.problem import Fit, Problem, Run
 from deep_minmax.policies.bound import BoundPolicy
@@ -38,6 +39,8 @@ def group_size(log: Log, device: torch.device) -> int:
     per_policy = (
         log.states.shape[0] * (log.action.shape[1] * max(4, 2 + 2 * draws_kept(log)) + 16) + _TRAINING_BYTES
     )
+    if can_imagine(log):
+        per_policy += 4 * MOST_ROWS * (log.states.shape[1] + 2 * log.action.shape[1] + 8)
     room = free_bytes(log.states.device) // 3
     if device.type == "cpu":
         return max(1, min(min(room, CPU_GROUP_BYTES) // per_policy, CPU_GROUP_POLICIES))
@@ -51,35 +54,55 @@ def estimate_all(
     run: Run,
     *,
     size: int,
-    intervals: bool,
+    judge: Minimax | None,
     starts: str,
 ) -> list[Estimate]:
-    """Every estimator's estimate for every policy, in that order."""
-    found, groups = [], math.ceil(len(policies) / size)
+    """Every estimator's estimate for every policy, in that order.
+
+    Intervals rest on a full minimax game, and `judge` is played if the estimators have none. None: no intervals.
+    """
+    judges = [name for name, each in estimators.items() if isinstance(each, Minimax) and each.can_judge]
+    judge_name = (judges[0] if judges else _JUDGE) if judge else None
+    everything = {_JUDGE: judge, **estimators} if judge and not judges else dict(estimators)
+
+    def estimate(group: Sequence[BoundPolicy], label: str, played: Mapping[str, Settings]) -> list[Estimate]:
+        own = replace(run, policies=[policy.name for policy in group], group=label)
+        choices, failures = Choices.ask(log, group, run.seed, run.observers)
+        if failures and len(policies) == 1:
+            raise InputError(*failures.values())
+        try:
+            return list(
+                _estimate_group(
+                    Problem(log, group, choices, own), failures, played, estimators, judge_name, starts
+                )
+            )
+        except RefusedStates as refusal:
+            refusing = refusal.policies
+        # They train apart, so that the others keep their imagined rows.
+        del choices
+        others = [policy for policy in group if policy.name not in refusing]
+        plain = {name: on_the_log_alone(each) for name, each in played.items()}
+        return (estimate(others, f"{label}a", played) if others else []) + estimate(
+            [policy for policy in group if policy.name in refusing], f"{label}b", plain
+        )
+
+    found, groups, names = [], math.ceil(len(policies) / size), [policy.name for policy in policies]
     for index in range(groups):
         group = policies[index * len(policies) // groups : (index + 1) * len(policies) // groups]
-        own = replace(run, policies=[policy.name for policy in group], group=index)
-        found += list(_estimate_group(log, group, estimators, own, intervals, starts, len(policies) == 1))
-    return sorted(found, key=lambda estimate: list(estimators).index(estimate.estimator))
+        found += estimate(group, str(index), everything)
+    return sorted(found, key=lambda each: (list(estimators).index(each.estimator), names.index(each.policy)))
 
 
 def _estimate_group(
-    log: Log,
-    policies: Sequence[BoundPolicy],
-    estimators: Mapping[str, Settings],
-    run: Run,
-    intervals: bool,
+    problem: Problem,
+    failures: Mapping[str, str],
+    everything: Mapping[str, Settings],
+    estimators: Container[str],
+    judge_name: str | None,
     starts: str,
-    alone: bool,
 ) -> Iterator[Estimate]:
-    choices, failures = Choices.ask(log, policies, run.seed, run.observers)
-    if failures and alone:
-        raise InputError(*failures.values())
-    problem = Problem(log, policies, choices, run)
-    # Intervals rest on a full minimax game. Without one among the estimators, the default one is played.
-    judges = [name for name, each in estimators.items() if isinstance(each, Minimax) and each.can_judge]
-    judge_name = (judges[0] if judges else _JUDGE) if intervals else None
-    everything = {_JUDGE: Minimax(), **estimators} if judge_name == _JUDGE else estimators
+    """Run `everything`, and report those of it that are `estimators`."""
+    log, policies, run = problem.log, problem.policies, problem.run
     fits: dict[str, list[Fit]] = {}
     seconds: dict[str, float] = {}
     evidence: list[tuple[Evidence, list[float]]] = []
@@ -96,7 +119,7 @@ def _estimate_group(
         seconds[name] = (time.perf_counter() - began) / len(policies)
 
     value_range = (log.value_range[0] * log.reward_unit, log.value_range[1] * log.reward_unit)
-    for name in estimators:
+    for name in (name for name in everything if name in estimators):
         for k, policy in enumerate(policies):
             fit = Fit(math.nan, failures[policy.name]) if policy.name in failures else fits[name][k]
             details: dict[str, Any] = vars(fit)

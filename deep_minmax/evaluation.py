@@ -21,6 +21,7 @@ from deep_minmax.data.transitions import Transitions
 from deep_minmax.errors import InputError
 from deep_minmax.estimation import estimate_all, group_size, storage_for
 from deep_minmax.estimators.catalog import Estimators, check_log, named_estimators
+from deep_minmax.estimators.settings import Minimax, on_the_log_alone
 from deep_minmax.learning.hardware import choose_device
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.problem import Run
@@ -29,7 +30,7 @@ from deep_minmax.policies.cloning import clone_logging_policy
 from deep_minmax.policies.load import load_policies
 from deep_minmax.progress import Observer
 from deep_minmax.result import Estimate, Measured, Result
-from deep_minmax.resuming import claimed, fingerprints
+from deep_minmax.resuming import claimed, fingerprints, predates_imagining
 from deep_minmax.simulation.environments import EnvSource, NoSimulator, reset_rows, simulator_for
 from deep_minmax.simulation.replay import disagreement
 from deep_minmax.simulation.rollouts import CannotStartThere, checked_starts, rollout, steps_needed
@@ -96,6 +97,13 @@ def evaluate(
     for settings in chosen.values():
         check_log(settings, log)
 
+    folder = None if checkpoints is None else Path(checkpoints).expanduser()
+    judge = Minimax()
+    if folder and predates_imagining(folder):
+        chosen, judge = (
+            {name: on_the_log_alone(each) for name, each in chosen.items()},
+            on_the_log_alone(judge),
+        )
     config: dict[str, Any] = {
         "gamma": gamma,
         "horizon": horizon,
@@ -105,12 +113,13 @@ def evaluate(
     }
     config["estimators"] = {name: asdict(settings) for name, settings in chosen.items()}
     trained = bound + ([_bound(data, clone_logging_policy(data, seed, gamma), CLONE)] if self_check else [])
-    inputs = fingerprints(data, trained, first if kind == "given" else None)
-    folder = None if checkpoints is None else Path(checkpoints).expanduser()
+    inputs = fingerprints(data, trained, first if kind == "given" else None, summary["fingerprint"])
     fitting = group_size(log, where)
     with claimed(folder, config, inputs, fitting) if folder else nullcontext(fitting) as size:
         run = Run(seed, where, reduced_precision, folder, observers)
-        estimates = estimate_all(log, trained, chosen, run, size=size, intervals=intervals, starts=kind)
+        estimates = estimate_all(
+            log, trained, chosen, run, size=size, judge=judge if intervals else None, starts=kind
+        )
     del log
 
     measured: dict[str, Measured] = {}

@@ -12,6 +12,8 @@ import filelock
 from deep_minmax.errors import InputError
 
 LOCK_FILE = ".lock"
+# Records of version 0.1 lack this setting. Their runs go on as they began, without imagined rows.
+LATER_SETTING = "imagined_share"
 
 
 @contextmanager
@@ -54,7 +56,7 @@ def differences(file: Path, record: Mapping[str, Any]) -> Iterator[str]:
         return
     for key in settings | record["settings"]:
         old, new = (json.dumps(side.get(key), ensure_ascii=False) for side in (settings, record["settings"]))
-        if old != new:
+        if old != new and (key in settings or not key.endswith(LATER_SETTING)):
             yield f"{key} was {old} and is now {new}"
     for name in inputs | record["inputs"]:
         old, new = inputs.get(name), record["inputs"].get(name)

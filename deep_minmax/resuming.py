@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,16 @@ from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.randomness import seeded
 
 IDENTITY_FILE = "identity.json"
+FORMAT_VERSION = 2  # Version 1 has no such key.
 FINGERPRINT_ROWS = 4096
 
 
-def fingerprints(data: Transitions, policies: Sequence[BoundPolicy], starts: Array | None) -> dict[str, str]:
+def fingerprints(
+    data: Transitions, policies: Sequence[BoundPolicy], starts: Array | None, of_log: str | None = None
+) -> dict[str, str]:
     """What the inputs hold, since a file may change under its name. A policy is known by its actions."""
     rows = data.obs[:: max(1, len(data) // FINGERPRINT_ROWS)]
-    found = {"the log": fingerprint(data)}
+    found = {"the log": of_log or fingerprint(data)}
     if data.encoder is not None:
         found["the encoder"] = _signature(data.features(rows[:64]).numpy())
     if starts is not None:
@@ -43,6 +46,14 @@ def _signature(values: Array) -> str:
     """Rounded random projections. A hash would change with the last bit, which differs between machines."""
     directions = np.random.RandomState(0).normal(size=(2, values.size)) / values.size**0.5
     return str((np.round(directions @ values.ravel(), 4) + 0.0).tolist())
+
+
+def predates_imagining(folder: Path) -> bool:
+    """Whether the folder holds checkpoints of version 0.1, whose games must go on without imagined rows."""
+    with suppress(OSError, ValueError, TypeError):  # `claimed` reports a damaged record.
+        if any(folder.glob("*.safetensors")):
+            return "format_version" not in json.loads((folder / IDENTITY_FILE).read_bytes())
+    return False
 
 
 @contextmanager
@@ -64,5 +75,6 @@ def claimed(
                 )
             group_size = json.loads(file.read_bytes())["group_size"]
         else:
-            write_atomically(file, json.dumps(record | {"group_size": group_size}).encode())
+            stored = record | {"group_size": group_size, "format_version": FORMAT_VERSION}
+            write_atomically(file, json.dumps(stored).encode())
         yield group_size

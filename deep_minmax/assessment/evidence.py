@@ -42,6 +42,7 @@ class Evidence:
     escape_chance: float
     coverage_constant: float  # C: the ratio stays below it on 95% of the policy's path.
     share_at_bound: float  # Of the policy's path, where the ratio exceeds the weight bound.
+    model_error: float = math.nan  # Of the step model, if the game had imagined rows.
 
     @property
     def is_table(self) -> bool:
@@ -84,6 +85,7 @@ def gather(game: Game, weight_bound: float, starts: str) -> list[tuple[Evidence,
             escape_chance=coverage.escape_chance,
             coverage_constant=float(ordered[high]),
             share_at_bound=float((ratio * (ratio > weight_bound)).mean()),
+            model_error=fit.diagnostics.get("model_error", math.nan),
         )
         found.append((evidence, (multipliers @ buckets).tolist()))
     return found

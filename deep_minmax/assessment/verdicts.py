@@ -24,6 +24,7 @@ FEWEST_ROWS = (100, 10)
 
 # Each is a worst case, in which errors all push one way. These shares of them enter the fitting margin.
 AUDIT_SHARE, RESIDUAL_SHARE, DRIFT_SHARE = 0.1, 0.25, 0.3
+SHIFT_SHARE, MODEL_SHARE = 0.4, 0.6  # With imagined rows, in place of the residuals' share.
 LEAST_DOUBT = 0.12  # Only on a table can a network's features express the true ratio exactly.
 ROUNDING = 1e-5  # Of float32 values.
 # The neighbour ratio's margin grows from nothing at the weak threshold to the whole range of returns.
@@ -43,11 +44,18 @@ def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, f
     # Without an audit, nothing shows how the critic does on episodes that it hasn't seen.
     unaudited = math.isnan(e.audit)
     doubt = max(1 - e.solve_trust, 0 if e.is_table else LEAST_DOUBT)
+    if math.isnan(e.model_error):
+        # Residuals average out only as far as the game's weights are the true ratio.
+        unsolved = doubt * math.hypot(
+            e.solve_shift, RESIDUAL_SHARE * (e.size if unaudited else e.residual_size)
+        )
+    else:
+        # The value rests on the model, and the solve's move is what the log has to say against it.
+        unsolved = math.hypot(doubt * SHIFT_SHARE * e.solve_shift, MODEL_SHARE * e.model_error * e.size)
     fitting = math.hypot(
         0 if math.isnan(e.replica_spread) else Z95 * e.replica_spread,
         AUDIT_SHARE * (e.size if unaudited else max(e.audit - e.audit_floor, 0)),
-        # Residuals average out only as far as the game's weights are the true ratio.
-        doubt * math.hypot(e.solve_shift, RESIDUAL_SHARE * (e.size if unaudited else e.residual_size)),
+        unsolved,
         DRIFT_SHARE * e.drift,
         ROUNDING * e.size,
     )
@@ -145,6 +153,11 @@ def _verdict(e: Evidence, half_width: float, disagreement: float) -> tuple[Verdi
         f"The log covers this policy (C is about {e.coverage_constant:.0f}), and training settled. The "
         f"effective sample is {e.effective_sample_size:,.0f} transitions "
         f"in {e.effective_episodes:,.0f} episodes."
+        + (
+            ""
+            if math.isnan(e.model_error)
+            else f" The value also rests on a model of the dynamics, which is {e.model_error:.1%} off on unseen steps."
+        )
     ]
 
 

@@ -23,6 +23,6 @@ def fit(settings: Linear, problem: Problem) -> list[Fit]:
             density,
             nothing,
             pull=PULL,
-            cautious=False,
+            caution=0,
         )
     return fits_from(problem, critics.values(), {})

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from deep_minmax.estimators.settings import Minimax
 from deep_minmax.learning.critics import Critics, fits_from, residual_of
-from deep_minmax.learning.last_layer import Solution, solve_last_layer
+from deep_minmax.learning.imagination import STRETCH, can_imagine, imagine
+from deep_minmax.learning.last_layer import CAUTION, CAUTION_AFTER_IMAGINING, Solution, solve_last_layer
 from deep_minmax.learning.loop import Player
 from deep_minmax.learning.networks import Sign, envelope
 from deep_minmax.learning.objectives import damping, effective_share, minimax_loss
@@ -19,6 +20,7 @@ REPLICAS_FOR_INTERVALS = 2
 FOLDS = 10  # For intervals, each replica trains without one of this many shares of the episodes.
 ADVERSARY_RATE, ADVERSARY_MOMENTUM = 1e-3, 0.5
 ADVERSARY_PERIOD = 5  # In the damped game it plays one step in this many.
+IMAGINED_STEPS = 1 / 3  # Of the default steps: imagined rows span many, so values need fewer backups.
 _ROWS_IN_READINGS = 1024
 _AT_BOUND = 0.99
 
@@ -40,11 +42,6 @@ def fit(settings: Minimax, problem: Problem) -> list[Fit]:
 def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Game:
     log, run, bound = problem.log, problem.run, settings.weight_bound
     replicas = settings.replicas or (REPLICAS_FOR_INTERVALS if for_intervals else 1)
-    critics = Critics(problem, settings.width, settings.steps or log.default_steps, settings.batch, replicas)
-    critic = critics.network
-    sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
-    sign = Sign(critics.seeds("sign"), sizes).to(run.device)
-    slow_copy = critic.frozen_copy() if settings.damped else None
     if settings.envelope_share:
         m = envelope(occupancy_ratio(problem).values, base_density(log), settings.envelope_share, bound)
     else:
@@ -53,6 +50,22 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
 
     def held_out(replica: int) -> Tensor:
         return (fold == replica % FOLDS)[log.block] & (for_intervals and log.n_blocks >= FOLDS)
+
+    imagined, steps = None, settings.steps or round(IMAGINED_STEPS * log.default_steps)
+    if settings.imagined_share and log.n_blocks >= FOLDS and can_imagine(log):
+        imagined = imagine(problem, m, (fold == 0)[log.block], steps, replicas)
+    n_imagined = min(round(settings.imagined_share * settings.batch), settings.batch - 1) if imagined else 0
+    steps = steps if imagined else settings.steps or log.default_steps
+    critics = Critics(problem, settings.width, steps, settings.batch - n_imagined, replicas)
+    critic = critics.network
+    sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
+    sign = Sign(critics.seeds("sign"), sizes).to(run.device)
+    slow_copy = critic.frozen_copy() if settings.damped else None
+    sources = [critics.batches(lambda k, replica: m[k] * ~held_out(replica))]
+    sources += [imagined.batches(problem, n_imagined)] if imagined and n_imagined else []
+
+    def batches(index: int) -> Batch:
+        return Batch(*(torch.cat(parts, 2) for parts in zip(*(each(index) for each in sources), strict=True)))
 
     # Rows are drawn in proportion to m, so the mean of u·δ estimates ℓ̂(m·u, Q) up to m's mean.
     def loss(batch: Batch, step: int) -> Tensor:
@@ -71,10 +84,12 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
         return {"game_value": mean_m * minimax_loss(sign(batch.pair), residual)} | weights.readings()
 
     players = {
-        "critic": critics.player(settings.learning_rate, slow_copy),
+        "critic": critics.player(
+            settings.learning_rate, slow_copy, 1 + n_imagined / settings.batch * STRETCH / 2
+        ),
         "sign": Player(sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM),
     }
-    curves = critics.train(players, loss, lambda k, replica: m[k] * ~held_out(replica), readings)
+    curves = critics.train(players, loss, batches if n_imagined else sources[0], readings)
 
     solutions: list[list[Solution]] = [[] for _ in problem.policies]
     for member in range(len(critics.offset) if settings.exact_solve else 0):
@@ -82,12 +97,21 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
         tests = sign.members(one).features if settings.adversary else None
         solutions[k].append(
             solve_last_layer(
-                problem, critic.members(one), critics.offset[one], m[k], held_out(replica), tests, replica
+                problem,
+                critic.members(one),
+                critics.offset[one],
+                m[k],
+                held_out(replica),
+                tests,
+                replica,
+                caution=CAUTION_AFTER_IMAGINING if imagined else CAUTION,
             )
         )
         for observer in run.observers:
             observer.progress("Solving the last layers", member + 1, len(critics.offset))
     fits = fits_from(problem, critics.values(), curves)
+    if imagined:
+        fits = [replace(each, diagnostics={"model_error": imagined.model_error}) for each in fits]
     return Game([weights.describe(k, each) for k, each in enumerate(fits)], critics, sign, solutions)
 
 

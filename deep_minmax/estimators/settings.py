@@ -1,13 +1,14 @@
 """Every estimator's settings. A setting left at None adapts to the log and the discount."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, TypeVar
 
 from deep_minmax.errors import InputError
 
-_SHARES = {"envelope_share"}
-_MAY_BE_ZERO = {"envelope_share", "critic_penalty", "weight_penalty"}
+AnySettings = TypeVar("AnySettings", bound="Settings")
+_SHARES = {"envelope_share", "imagined_share"}
+_MAY_BE_ZERO = {*_SHARES, "critic_penalty", "weight_penalty"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,7 @@ class Minimax(CriticTraining):
     module = "minimax"
     weight_bound: float = 100.0  # c.
     envelope_share: float = 0.8  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
+    imagined_share: float = 0.8  # Of each batch, where a learned model predicts held-out episodes closely.
     adversary: bool = True
     adversary_width: int = 32
     damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a slow copy.
@@ -150,9 +152,16 @@ class FQI(Training):
     candidates: int = 16  # Continuous actions tried for each maximum.
 
 
+def on_the_log_alone(settings: AnySettings) -> AnySettings:
+    """The same estimator without imagined rows."""
+    return replace(settings, imagined_share=0.0) if isinstance(settings, Minimax) else settings
+
+
 PRESETS: dict[str, Settings] = {
     "minimax": Minimax(),
-    "minimax_plain": Minimax(envelope_share=0.0, damped=False, exact_solve=False, policy_inputs=False),
+    "minimax_plain": Minimax(
+        envelope_share=0.0, imagined_share=0.0, damped=False, exact_solve=False, policy_inputs=False
+    ),
     "fqe": FQE(),
     "residual": Residual(),
     "kernel": Kernel(),

@@ -27,6 +27,18 @@ def mean_action(policy: BoundPolicy, scales: Scales, rows: Array) -> Tensor:
     return scales.actions(policy.sample(rows, _DRAWS_FOR_MEAN if policy.is_random else 1)).mean(0)
 
 
+def mean_and_draws(policy: BoundPolicy, scales: Scales, rows: Array, count: int) -> tuple[Tensor, Tensor]:
+    """The scaled mean action [B, A], and draws [B, count, A], or one draw where all would be the same."""
+    if policy.is_random and count:
+        # The mean has its own draws: sharing them would put the others too close to it.
+        drawn = scales.actions(policy.sample(rows, count + _DRAWS_FOR_MEAN))
+        mean, kept = drawn[count:].mean(0), drawn[:count].transpose(0, 1)
+    else:
+        mean = mean_action(policy, scales, rows)
+        kept = mean[:, None]
+    return mean.clamp(-_FARTHEST, _FARTHEST), kept.clamp(-_FARTHEST, _FARTHEST)
+
+
 def draws_kept(log: Log) -> int:
     """Per state. A small log is read many times over, so it needs more."""
     return 0 if log.is_discrete else max(1, min(16, 2**21 // len(log.states)))
@@ -53,15 +65,8 @@ class Choices:
             try:
                 with seeded(derive_seed("choices", seed)):
                     for where, rows in log.rows.chunks():
-                        if policy.is_random and count:
-                            # The mean has its own draws: sharing them would put the others too close to it.
-                            drawn = log.scales.actions(policy.sample(rows, count + _DRAWS_FOR_MEAN))
-                            mean, kept = drawn[count:].mean(0), drawn[:count].transpose(0, 1)
-                        else:
-                            mean = mean_action(policy, log.scales, rows)
-                            kept = mean[:, None]
-                        means[k, where] = mean.to(means.device).clamp(-_FARTHEST, _FARTHEST)
-                        draws[k, where] = kept.to(means.device).clamp(-_FARTHEST, _FARTHEST)
+                        found = mean_and_draws(policy, log.scales, rows, count)
+                        means[k, where], draws[k, where] = (each.to(means.device) for each in found)
             except InputError as error:
                 failures[policy.name] = str(error)
             for observer in observers:

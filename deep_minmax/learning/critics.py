@@ -12,11 +12,10 @@ from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
 from deep_minmax.learning.networks import Critic
 from deep_minmax.learning.objectives import bellman_residual
 from deep_minmax.learning.problem import Batch, Fit, Problem
-from deep_minmax.learning.sampling import resample, shuffled_grid, uniforms
+from deep_minmax.learning.sampling import LONGEST_ORDER, resample, shuffled_grid, uniforms
 from deep_minmax.randomness import derive_seed
 
 BACKUPS_PER_REACH = 7  # The start's value forgets its initial guess as exp(−backups/reach).
-_LONGEST_ORDER = 2**22
 _STARTS_IN_READINGS = 512
 _START_DRAWS = 4
 _SLACK = 0.25  # A critic that leaves the range of returns by this share of it has diverged.
@@ -32,7 +31,7 @@ def new_critic(log: Log, seeds: list[int], inputs: int, width: int) -> Critic:
     return critic
 
 
-def copy_rate(log: Log, steps: int) -> float:
+def copy_rate(log: Log, steps: float) -> float:
     """As slow as still lets values travel the whole reach."""
     return min(max(BACKUPS_PER_REACH * log.reach / steps, 0.03), 0.5)
 
@@ -101,8 +100,9 @@ class Critics:
         own = [derive_seed(role, self.problem.run.seed, replica) for replica in range(self.replicas)]
         return own * len(self.problem.policies)
 
-    def player(self, learning_rate: float, slow_copy: Critic | None = None) -> Player:
-        rate = copy_rate(self.problem.log, self.steps)
+    def player(self, learning_rate: float, slow_copy: Critic | None = None, span: float = 1) -> Player:
+        """`span` is the number of steps that a backup covers."""
+        rate = copy_rate(self.problem.log, self.steps * span)
         return Player(
             self.network,
             learning_rate,
@@ -114,7 +114,7 @@ class Critics:
     def batches(self, density: Callable[[int, int], Tensor] | None = None) -> Callable[[int], Batch]:
         """Rounds of batches, uniform or in proportion to `density`(policy, replica)."""
         problem, count = self.problem, ROUND * self.batch
-        rounds = max(1, min(-(-self.steps // ROUND), _LONGEST_ORDER // count))
+        rounds = max(1, min(-(-self.steps // ROUND), LONGEST_ORDER // count))
         order = self.offset.new_empty(len(problem.policies), self.replicas, rounds * count, dtype=torch.int32)
         for replica in range(self.replicas):
             grid = shuffled_grid(rounds * count, problem.storage, "rows", problem.run.seed, replica)
@@ -147,7 +147,7 @@ class Critics:
         self,
         players: dict[str, Player],
         loss: Callable[[Batch, int], Tensor],
-        density: Callable[[int, int], Tensor] | None = None,
+        batches: Callable[[int], Batch] | None = None,
         readings: Callable[[Batch, Tensor], dict[str, Tensor]] = lambda *_: {},
     ) -> Curves:
         """`readings` adds metrics, from a batch and its residuals in the log's reward units."""
@@ -161,7 +161,7 @@ class Critics:
             )
 
         return self.problem.run.train(
-            "critic", Learner(players, self.batches(density), loss, read), self.steps
+            "critic", Learner(players, batches or self.batches(), loss, read), self.steps
         )
 
     @torch.no_grad()

@@ -83,7 +83,7 @@ class Dynamics:
             return total.mean(-1)
 
         learner = Learner({"model": Player(self.network, learning_rate)}, draw, loss)
-        replace(self.run, group=0).train("dynamics", learner, steps)
+        replace(self.run, group="0").train("dynamics", learner, steps)
 
     @torch.no_grad()
     def step(self, rows: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:

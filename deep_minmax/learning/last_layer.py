@@ -20,6 +20,8 @@ from deep_minmax.learning.sampling import thin, uniforms
 FEWEST_ROWS, MOST_ROWS = 2**17, 2**19
 # The pull towards the trained critic, over reach². The slowest mode of the game has curvature 1/reach².
 PULL = 0.1
+# The move is made by (Σw / Σ|w|) to this power. A critic that has seen imagined rows has more to lose.
+CAUTION, CAUTION_AFTER_IMAGINING = 2, 8
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,10 @@ def solve_last_layer(
     more_tests: Callable[[Tensor], Tensor] | None = None,
     replica: int = 0,
     pull: float = PULL,
-    cautious: bool = True,
+    caution: float = CAUTION,
 ) -> Solution:
     """Move one critic's last layer to the min-max point, against weights `density` [N] times any linear
-    function of its own features and of `more_tests`. If `cautious`, it goes only as far as it is trusted."""
+    function of its own features and of `more_tests`. The higher `caution`, the less of the way it goes."""
     log, device, key = problem.log, problem.run.device, ("last layer", problem.run.seed, replica)
     rows, mass = thin(density, min(max(len(log) // 3, FEWEST_ROWS), MOST_ROWS), *key)
     if log.horizon is not None:  # Each row stands for every time, so a small log is read at several.
@@ -105,7 +107,7 @@ def solve_last_layer(
     direction = -(at_start.double() @ response).float()
     weight = mass * torch.cat([part.tests @ direction for part in parts])
     # d^π/ρ is never negative. Weights that cancel each other show that these features can't express it.
-    trust = float((weight.sum() / weight.abs().sum()).nan_to_num().clamp(0, 1).square()) if cautious else 1.0
+    trust = float((weight.sum() / weight.abs().sum()).nan_to_num().clamp(0, 1) ** caution)
     residual, blind_residual = (
         torch.cat([part.residual + part.differences @ each for part in parts])
         for each in (trust * change, trust * blind_change)

@@ -51,7 +51,7 @@ class Run:
     observers: Sequence[Observer] = ()
     estimator: str = ""
     policies: Sequence[str] = ()
-    group: int = 0  # Which of the groups of policies these are.
+    group: str = "0"  # Which of the groups of policies these are.
 
     def train(self, stage: str, learner: Learner[Any], steps: int) -> Curves:
         """`stage` names the checkpoint. Readings are averaged over each policy's replicas."""

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from deep_minmax.randomness import derive_seed
 
+LONGEST_ORDER = 2**22  # Longer training goes through its drawn rows again.
+
 
 def generator(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))

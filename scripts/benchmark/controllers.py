@@ -14,17 +14,22 @@ Controller = Callable[[Tensor], Tensor]
 
 
 class NoisyPendulum(PendulumEnv):
-    """Each step also kicks the angular velocity, by about two thirds of what the full torque does."""
+    """Each step also kicks the angular velocity at random. The full torque adds 0.3 to it."""
+
+    def __init__(self, kick: float, **options: Any) -> None:
+        super().__init__(**options)
+        self.kick = kick
 
     def step(self, action: Any) -> Any:
         _, *outcome = super().step(action)
         self.state[1] = np.clip(
-            self.state[1] + 0.2 * self.np_random.normal(), -self.max_speed, self.max_speed
+            self.state[1] + self.kick * self.np_random.normal(), -self.max_speed, self.max_speed
         )
         return self._get_obs(), *outcome
 
 
-gym.register("NoisyPendulum-v0", f"{__name__}:NoisyPendulum", max_episode_steps=200)
+for name, kick in [("NoisyPendulum-v0", 0.2), ("TremblingPendulum-v0", 0.06)]:
+    gym.register(name, f"{__name__}:NoisyPendulum", max_episode_steps=200, kwargs={"kick": kick})
 
 
 def _pump(obs: Tensor, gain: float) -> Tensor:
@@ -42,6 +47,17 @@ def _reach(obs: Tensor, stiffness: float, damping: float) -> Tensor:
     return (stiffness * torque - damping * obs[:, 6:8]).clamp(-1, 1)
 
 
+def _balance(obs: Tensor, gains: tuple[float, ...]) -> Tensor:
+    """Linear feedback on the cart's position, the pole's angle and their speeds."""
+    return (obs.float() @ torch.tensor(gains))[:, None].clamp(-3, 3)
+
+
+def _wriggle(obs: Tensor, gain: float, lag: float) -> Tensor:
+    """Each joint follows the other, a quarter of a turn apart, which sends a wave down the body."""
+    front, back = (obs[:, 1:3] + lag * obs[:, 6:8]).unbind(1)
+    return (gain * torch.stack([-back, front], 1)).tanh()
+
+
 # Acrobot's last two observations are the joints' speeds, and actions 0, 1 and 2 are torques -1, 0 and 1.
 ACROBOT: dict[str, Controller] = {
     "against_shoulder": lambda obs: 2 * (obs[:, 4] < 0).long(),
@@ -54,4 +70,16 @@ MOUNTAIN_CAR: dict[str, Controller] = {
 REACHER: dict[str, Controller] = {
     name: partial(_reach, stiffness=stiffness, damping=damping)
     for name, stiffness, damping in [("firm", 10.0, 0.04), ("soft", 1.5, 0.04), ("sluggish", 1.0, 0.15)]
+}
+INVERTED_PENDULUM: dict[str, Controller] = {
+    name: partial(_balance, gains=gains)
+    for name, gains in [
+        ("steady", (0.3, 6.0, 0.6, 0.9)),
+        ("loose", (0.0, 2.0, 0.1, 0.3)),
+        ("drifting", (0.0, 3.0, 0.0, 0.1)),
+    ]
+}
+SWIMMER: dict[str, Controller] = {
+    name: partial(_wriggle, gain=gain, lag=lag)
+    for name, gain, lag in [("brisk", 4.0, 0.0), ("lazy", 0.7, 0.0), ("late", 2.0, -0.3)]
 }

@@ -25,6 +25,8 @@ class Method:
 
 ABLATIONS = {
     "values alone": Method(Minimax()),
+    "no imagined rows": Method(Minimax(imagined_share=0.0)),
+    "no logged rows": Method(Minimax(imagined_share=1.0, exact_solve=False)),
     "no adversary": Method(Minimax(adversary=False)),
     "no envelope": Method(Minimax(envelope_share=0.0)),
     "no policy inputs": Method(Minimax(policy_inputs=False)),

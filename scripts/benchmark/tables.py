@@ -117,7 +117,12 @@ def rejudged(result: Result) -> list[Estimate]:
     return [
         e
         if e.failed
-        else judge(e, Evidence(**{f.name: e.diagnostics[f.name] for f in fields(Evidence)}), e.value, reach)
+        else judge(
+            e,
+            Evidence(**{f.name: e.diagnostics.get(f.name, f.default) for f in fields(Evidence)}),
+            e.value,
+            reach,
+        )
         for e in result.estimates
     ]
 

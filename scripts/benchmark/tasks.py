@@ -142,6 +142,22 @@ TASKS = {
         time_limit=200,
         shared_starts=100,
     ),
+    "inverted_pendulum": Recipe(
+        "unseen",
+        "InvertedPendulum-v5",
+        lambda _: controllers.INVERTED_PENDULUM,
+        100_000,
+        (0.05, 0.1, 0.2),
+        (0, 0.15),
+        episodes=100,
+        noisy_episodes=1000,
+    ),
+    "swimmer": Recipe(
+        "unseen", "Swimmer-v5", lambda _: controllers.SWIMMER, 200_000, shared_starts=100, episodes=100
+    ),
+    "trembling_pendulum": replace(
+        _PENDULUM, group="unseen", env="TremblingPendulum-v0", policy_noise=(0,), episodes=800
+    ),
 }
 
 

@@ -1,0 +1,212 @@
+"""Imagined rows for the game: stretches of a policy's own path, in a step model that has earned the trust.
+
+A log holds a continuous action only nearly, and one-step backups smooth away what that costs. Imagined
+rows take the policy's very action, and span many steps. They are used only where the model predicts
+episodes that it never saw closely, since its errors, unlike the log's, don't average out.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from deep_minmax.errors import InputError
+from deep_minmax.learning.choices import mean_and_draws
+from deep_minmax.learning.hardware import CPU
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.loop import ROUND, by_step
+from deep_minmax.learning.networks import pair_inputs
+from deep_minmax.learning.problem import Batch, Problem
+from deep_minmax.learning.sampling import generator, resample, shuffled_grid, thin
+from deep_minmax.learning.step_model import StepModel, StepNetwork
+from deep_minmax.randomness import derive_seed, seeded
+
+MOST_MODEL_ERROR = 0.12
+STRETCH = 32  # Steps between bootstraps.
+MOST_STRETCHES = 14
+ROWS_FROM_STARTS, PATHS_FROM_LOG = 2**16, 1024
+START_SHARE = 0.75  # Of the rows. The others branch off the log, and reach what the paths from starts miss.
+MOST_ROWS = 2 * ROWS_FROM_STARTS + STRETCH * PATHS_FROM_LOG
+DONORS = 2**14
+MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
+MODEL_STEPS, TUNING_STEPS = 1.5, 0.375  # For each step of the critic.
+
+
+class RefusedStates(Exception):
+    """These policies fail on states that aren't in the log, as a lookup of logged actions does."""
+
+    def __init__(self, policies: list[str]) -> None:
+        self.policies = policies
+
+
+class _Rows(NamedTuple):
+    """Row i goes from `inputs[i]` to `inputs[target[i]]`, with the discounted reward in between."""
+
+    inputs: Tensor
+    target: Tensor
+    reward: Tensor
+    discount: Tensor
+    density: Tensor  # 0 at the end of a stretch, which is only bootstrapped from.
+
+
+@dataclass(frozen=True)
+class Imagined:
+    """The imagined rows of every policy and replica."""
+
+    model_error: float
+    members: list[_Rows]
+
+    def batches(self, problem: Problem, size: int) -> Callable[[int], Batch]:
+        """Rounds of `size` rows for each member."""
+        run, replicas = problem.run, len(self.members) // len(problem.policies)
+        members = [_Rows(*(part.to(run.device) for part in each)) for each in self.members]
+
+        def draw(index: int) -> Batch:
+            grids = [
+                shuffled_grid(ROUND * size, run.device, "imagined", run.seed, replica, index)
+                for replica in range(replicas)
+            ]
+            drawn = []
+            for member, own in enumerate(members):
+                rows = resample(own.density, grids[member % replicas])
+                pairs = (embedding(each, own.inputs) for each in (rows, own.target[rows]))
+                drawn.append((*pairs, own.reward[rows], own.discount[rows]))
+            return Batch(*(by_step(torch.stack(parts)) for parts in zip(*drawn, strict=True)))
+
+        return draw
+
+
+def can_imagine(log: Log) -> bool:
+    """Whether a state between two logged ones is a state too: not so for images, categories and counts."""
+    data = log.data
+    if log.is_discrete or log.horizon is not None or data.encoder is not None:
+        return False
+    if spaces.flatdim(data.observation_space) != data.obs.shape[1] or data.terminated.all():
+        return False
+    sample = data.obs[:: max(1, len(data) // 2**16), log.scales.columns.numpy()]
+    return not (sample == np.round(sample)).all(0).any()
+
+
+def imagine(
+    problem: Problem, envelopes: Tensor, held_out: Tensor, steps: int, replicas: int
+) -> Imagined | None:
+    """For a critic of `steps` steps. None where the model is too poor."""
+    log, run = problem.log, problem.run
+    key = ("step model", steps)
+    if key not in log.shared:
+        log.shared[key] = StepModel(log, run, held_out, math.ceil(MODEL_STEPS * steps))
+    model: StepModel = log.shared[key]
+    if not model.error <= MOST_MODEL_ERROR:
+        return None
+    # Policies act on the CPU, and a few hundred paths at a time are too few for a GPU.
+    networks = model.tuned(envelopes, run, math.ceil(TUNING_STEPS * steps)).to(CPU)
+    members, refusing = [], []
+    for k, policy in enumerate(problem.policies):
+        world = _World(problem, k, model, networks.members(slice(k, k + 1)), envelopes[k])
+        for replica in range(replicas):
+            try:
+                with seeded(derive_seed("imagined", run.seed, replica)):
+                    members.append(world.rows(replica))
+            except InputError:
+                refusing.append(policy.name)
+        for observer in run.observers:
+            observer.progress("Imagining the policies' paths", k + 1, len(problem.policies))
+    if refusing:
+        raise RefusedStates(refusing)
+    return Imagined(model.error, members)
+
+
+class _World:
+    """One policy in its own tuned model. The noise is the model's errors on logged rows, rescaled."""
+
+    def __init__(
+        self, problem: Problem, k: int, model: StepModel, network: StepNetwork, envelope: Tensor
+    ) -> None:
+        self.problem, self.log, self.policy = problem, problem.log, problem.policies[k]
+        self.network, self.envelope = network, envelope
+        self.mean, self.spread = model.mean.cpu(), model.spread.cpu()
+        donors = model.steps(self._logged(DONORS, "donors")[None], CPU)
+        prediction = network.predict(donors.pair)
+        self.noise, self.noise_scale = donors.errors(prediction)[0], prediction.log_scale[0]
+        self.state_range, self.reward_range = model.state_range, model.reward_range
+        self.can_end = bool(self.log.data.terminated.any())
+
+    def _logged(self, count: int, *key: object) -> Tensor:
+        return resample(
+            self.envelope, shuffled_grid(count, self.envelope.device, *key, self.problem.run.seed)
+        )
+
+    def rows(self, replica: int) -> _Rows:
+        """Paths from the starts are thinned after each stretch, so that rows fall as d^π does."""
+        log, seed = self.log, self.problem.run.seed
+        count = min(max(round(ROWS_FROM_STARTS / (log.reach + STRETCH / 2)), 192), 2048)
+        order = torch.randperm(log.n_starts, generator=generator("imagined starts", seed, replica))
+        first = log.starts[order.repeat(-(-count // log.n_starts))[:count].to(log.starts.device)]
+        state, stretches, chance = log.states[first].cpu(), [], 1.0
+        for index in range(MOST_STRETCHES):
+            rows, state = self._stretch(state)
+            stretches.append(rows._replace(density=rows.density * chance))
+            going_on = rows.discount[: len(state)]
+            if not (expected := float(going_on.sum())) >= 1:
+                break
+            kept, _ = thin(going_on, math.ceil(expected), "imagined paths", seed, replica, index)
+            state, chance = state[kept], chance * expected / len(kept)
+        branches, _ = self._stretch(log.states[self._logged(PATHS_FROM_LOG, "branches", replica)].cpu())
+        return _joined([_joined(stretches), branches], [START_SHARE, 1 - START_SHARE])
+
+    def _stretch(self, state: Tensor) -> tuple[_Rows, Tensor]:
+        """Rows in the order of time, and the last states."""
+        inputs, rewards, discounts = [], [], []
+        for _ in range(STRETCH):
+            action, mean = self._act(state)
+            inputs.append(pair_inputs(state, action, mean))
+            state, reward, discount = self._step(state, action)
+            rewards.append(reward)
+            discounts.append(discount)
+        inputs.append(pair_inputs(state, *self._act(state)))
+        ones = torch.ones(1, len(state))
+        density = torch.cat([ones, torch.stack(discounts[:-1]).cumprod(0), 0 * ones])
+        returns, onward = [0 * ones[0]], [ones[0]]
+        for reward, discount in zip(reversed(rewards), reversed(discounts), strict=True):
+            returns.insert(0, reward + discount * returns[0])
+            onward.insert(0, discount * onward[0])
+        target = (STRETCH * len(state) + torch.arange(len(state))).repeat(STRETCH + 1)
+        return _Rows(
+            torch.cat(inputs), target, torch.cat(returns), torch.cat(onward), density.flatten()
+        ), state
+
+    def _act(self, state: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A scaled action, and the policy's mean action if the networks see it."""
+        scales, obs = self.log.scales, self.log.data.obs
+        rows = np.repeat(obs[:1], len(state), 0)  # Columns that never change keep their value.
+        rows[:, scales.columns.numpy()] = (state * scales.state_spread + scales.state_mean).numpy()
+        mean, draws = mean_and_draws(self.policy, scales, rows, 1)
+        return draws[:, 0], mean if self.problem.policy_inputs else None
+
+    def _step(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, log_scale, end = (x[0] for x in self.network.predict(pair_inputs(state, action, None)[None]))
+        donor = torch.randint(DONORS, (len(state),))
+        gain = (log_scale - self.noise_scale[donor]).clamp_(max=MOST_NOISE_GAIN).exp_()
+        outcome = torch.addcmul(self.mean, mean.addcmul_(self.noise[donor], gain), self.spread)
+        going_on = (-end).sigmoid_() if self.can_end else torch.ones_like(end)
+        return (
+            (state + outcome[:, :-1]).clamp_(*self.state_range),
+            outcome[:, -1].clamp(*self.reward_range),
+            self.log.gamma * going_on,
+        )
+
+
+def _joined(parts: list[_Rows], shares: list[float] | None = None) -> _Rows:
+    """With `shares`, each part gets that much of the density."""
+    moved, done = [], 0
+    for i, part in enumerate(parts):
+        density = part.density if shares is None else part.density * (shares[i] / part.density.sum())
+        moved.append(part._replace(target=part.target + done, density=density))
+        done += len(part.target)
+    return _Rows(*map(torch.cat, zip(*moved, strict=True)))
