@@ -59,7 +59,8 @@ def estimate_all(
 ) -> list[Estimate]:
     """Every estimator's estimate for every policy, in that order.
 
-    Intervals rest on a full minimax game, and `judge` is played if the estimators have none. None: no intervals.
+    Intervals rest on a full minimax game. `judge` is played if the estimators have none, and is None
+    for values alone.
     """
     judges = [name for name, each in estimators.items() if isinstance(each, Minimax) and each.can_judge]
     judge_name = (judges[0] if judges else _JUDGE) if judge else None

@@ -44,3 +44,23 @@ def drift():
         "terminals": np.zeros(actions.size, bool),
         "timeouts": np.arange(actions.size) % length == length - 1,
     }
+
+
+class Interrupter:
+    """An observer that presses Ctrl-C at one step of one stage."""
+
+    def __init__(self, stage, step):
+        self.at, self.seen = (stage, step), []
+
+    def progress(self, task, done, total):
+        self.seen.append((task.split()[-1], done))
+        if self.seen[-1] == self.at:
+            raise KeyboardInterrupt
+
+    def metrics(self, *_):
+        pass
+
+
+@pytest.fixture
+def interrupter():
+    return Interrupter

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -77,26 +78,13 @@ def test_one_failing_policy_costs_the_others_nothing_and_groups_change_nothing(d
     assert apart.estimate("fine").value == pytest.approx(stacked.estimate("fine").value, rel=0.01)
 
 
-class Interrupter:
-    def __init__(self, stage, step):
-        self.at, self.seen = (stage, step), []
-
-    def progress(self, task, done, total):
-        self.seen.append((task.split()[-1], done))
-        if self.seen[-1] == self.at:
-            raise KeyboardInterrupt
-
-    def metrics(self, *_):
-        pass
-
-
-def test_an_interrupted_run_resumes_to_the_same_result(drift, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_result(drift, tmp_path, monkeypatch, interrupter):
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
     options = SMALL | {"data": drift, "policies": lambda obs: torch.rand(len(obs), 1), "device": "cpu"}
     for stage, step in [("ratio", 275), ("critic", 75)]:
         with pytest.raises(KeyboardInterrupt):
-            dm.evaluate(checkpoints=tmp_path, observers=[Interrupter(stage, step)], **options)
-    watcher = Interrupter(None, None)
+            dm.evaluate(checkpoints=tmp_path, observers=[interrupter(stage, step)], **options)
+    watcher = interrupter(None, None)
     resumed, unbroken = (
         dm.evaluate(checkpoints=tmp_path, observers=[watcher], **options),
         dm.evaluate(**options),
@@ -144,6 +132,23 @@ def test_a_run_stored_in_format_1_still_opens():
     assert dm.load_policy(STORED_RUN / "greedy.safetensors")(torch.zeros(1, 1)).item() == pytest.approx(
         0.8551, abs=1e-4
     )
+
+
+def test_a_run_interrupted_in_version_0_1_goes_on_as_it_began(drift, tmp_path, interrupter):
+    shutil.copytree(STORED_RUN / "unfinished", tmp_path, dirs_exist_ok=True)
+    settings, watcher = (
+        dm.Minimax(steps=100, width=8, adversary_width=4, envelope_share=0.0),
+        interrupter(None, None),
+    )
+    options = {"gamma": 0.8, "estimators": [settings], "intervals": False, "checkpoints": tmp_path}
+    result = dm.evaluate(drift, constant(0.5), observers=[watcher], **options)
+    assert [seen for seen in watcher.seen if seen[0] in ("model", "critic")] == [
+        ("critic", 75),
+        ("critic", 100),
+    ]
+    assert result.estimate().value == pytest.approx(1.393, abs=0.005)  # What that version gave, unbroken.
+    with pytest.raises(dm.InputError, match="gamma was"):
+        dm.evaluate(drift, constant(0.5), **options | {"gamma": 0.7})
 
 
 def test_a_public_minari_log_evaluates(shared):

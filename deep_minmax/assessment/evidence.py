@@ -67,11 +67,15 @@ def gather(game: Game, weight_bound: float, starts: str) -> list[tuple[Evidence,
         values, curve = [each.value for each in solutions], fit.curves["value"]
         ordered = ratio.sort().values
         high = torch.searchsorted(ordered.cumsum(0, dtype=torch.float64)[:-1], _HIGH_QUANTILE * len(ratio))
+        model_error = fit.diagnostics.get("model_error", math.nan)
+        rows = float(np.mean([each.effective_rows for each in solutions]))
+        if not math.isnan(model_error):  # The model learned from every row near the policy's path.
+            rows = max(rows, len(log) * float(effective_share(ratio)))
         evidence = Evidence(
             size=max(abs(fit.value), unit * float(flow_sum(ratio, log.reward.abs(), log.flow_discount))),
             standard_error=float(errors.norm()),
             effective_episodes=min(len(weight) * float(effective_share(weight)), log.n_blocks),
-            effective_sample_size=min(float(np.mean([each.effective_rows for each in solutions])), len(log)),
+            effective_sample_size=min(rows, len(log)),
             replica_spread=unit * float(np.std(values, ddof=1)) if len(values) > 1 else math.nan,
             solve_shift=unit * float(np.mean([each.shift for each in solutions])),
             solve_trust=float(np.mean([each.trust for each in solutions])),
@@ -85,7 +89,7 @@ def gather(game: Game, weight_bound: float, starts: str) -> list[tuple[Evidence,
             escape_chance=coverage.escape_chance,
             coverage_constant=float(ordered[high]),
             share_at_bound=float((ratio * (ratio > weight_bound)).mean()),
-            model_error=fit.diagnostics.get("model_error", math.nan),
+            model_error=model_error,
         )
         found.append((evidence, (multipliers @ buckets).tolist()))
     return found

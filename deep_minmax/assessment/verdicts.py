@@ -149,16 +149,14 @@ def _verdict(e: Evidence, half_width: float, disagreement: float) -> tuple[Verdi
     concerns = sorted((signal for signal in signals if signal[0]), key=lambda signal: -signal[0])
     if concerns:
         return ("weak" if concerns[0][0] == 1 else "unsupported"), [reason for _, reason in concerns]
-    return "supported", [
+    reasons = [
         f"The log covers this policy (C is about {e.coverage_constant:.0f}), and training settled. The "
         f"effective sample is {e.effective_sample_size:,.0f} transitions "
         f"in {e.effective_episodes:,.0f} episodes."
-        + (
-            ""
-            if math.isnan(e.model_error)
-            else f" The value also rests on a model of the dynamics, which is {e.model_error:.1%} off on unseen steps."
-        )
     ]
+    if not math.isnan(e.model_error):
+        reasons.append(f"The value also rests on a learned model, {e.model_error:.1%} off on unseen steps.")
+    return "supported", reasons
 
 
 def _level(signal: float, thresholds: tuple[float, float]) -> int:

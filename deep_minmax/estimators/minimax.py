@@ -21,6 +21,7 @@ FOLDS = 10  # For intervals, each replica trains without one of this many shares
 ADVERSARY_RATE, ADVERSARY_MOMENTUM = 1e-3, 0.5
 ADVERSARY_PERIOD = 5  # In the damped game it plays one step in this many.
 IMAGINED_STEPS = 1 / 3  # Of the default steps: imagined rows span many, so values need fewer backups.
+FEWEST_IMAGINED_STEPS = 1200
 _ROWS_IN_READINGS = 1024
 _AT_BOUND = 0.99
 
@@ -55,7 +56,7 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
     if settings.imagined_share and log.n_blocks >= FOLDS and can_imagine(log):
         imagined = imagine(problem, m, (fold == 0)[log.block], steps, replicas)
     n_imagined = min(round(settings.imagined_share * settings.batch), settings.batch - 1) if imagined else 0
-    steps = steps if imagined else settings.steps or log.default_steps
+    steps = settings.steps or (max(steps, FEWEST_IMAGINED_STEPS) if imagined else log.default_steps)
     critics = Critics(problem, settings.width, steps, settings.batch - n_imagined, replicas)
     critic = critics.network
     sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
