@@ -24,10 +24,9 @@ from deep_minmax.learning.loop import ROUND, by_step
 from deep_minmax.learning.networks import pair_inputs
 from deep_minmax.learning.problem import Batch, Problem
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, thin
-from deep_minmax.learning.step_model import StepModel, StepNetwork
+from deep_minmax.learning.step_model import MOST_ERROR, StepModel, StepNetwork
 from deep_minmax.randomness import derive_seed, seeded
 
-MOST_MODEL_ERROR = 0.12
 STRETCH = 32  # Steps between bootstraps.
 MOST_STRETCHES = 14
 ROWS_FROM_STARTS, PATHS_FROM_LOG = 2**16, 1024
@@ -102,7 +101,7 @@ def imagine(
     if key not in log.shared:
         log.shared[key] = StepModel(log, run, held_out, math.ceil(MODEL_STEPS * steps))
     model: StepModel = log.shared[key]
-    if not model.error <= MOST_MODEL_ERROR:
+    if not model.error <= MOST_ERROR:
         return None
     # Policies act on the CPU, and a few hundred paths at a time are too few for a GPU.
     networks = model.tuned(envelopes, run, math.ceil(TUNING_STEPS * steps)).to(CPU)

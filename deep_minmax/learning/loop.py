@@ -44,6 +44,7 @@ class Learner(Generic[Rows]):
     readings: Callable[[Rows], dict[str, Tensor]] = lambda _: {}
     # Other tensors that `draw` changes, and that a resumed run needs.
     memory: dict[str, Tensor] = field(default_factory=dict)
+    is_hopeless: Callable[[Curves], bool] = lambda _: False  # Asked after each reading, to stop early.
 
 
 class _Adam:
@@ -152,6 +153,8 @@ def train(
             on_reading(done, reading)
             for name, value in (reading | {"step": torch.tensor(done)}).items():
                 curves[name] = torch.cat([curves[name], value[None]]) if name in curves else value[None]
+            if learner.is_hopeless(curves):
+                break
         if checkpoint and (done == steps or checkpoint.is_due(time.monotonic() - saved_at)):
             checkpoint.save(state, done, curves)
             saved_at = time.monotonic()

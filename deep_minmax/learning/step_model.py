@@ -9,20 +9,21 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding, silu
 
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
+from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
 from deep_minmax.learning.networks import Stack, pair_inputs
 from deep_minmax.learning.problem import Run
 from deep_minmax.learning.ratio import base_density
 from deep_minmax.learning.sampling import LONGEST_ORDER, resample, shuffled_grid
 from deep_minmax.randomness import derive_seed
 
+MOST_ERROR = 0.12  # Above this, imagined rows are not used.
 WIDTH, DEPTH = 112, 4
 BATCH, LEARNING_RATE = 512, 1e-2
 TUNING_BATCH, TUNING_RATE = 256, 3e-3
 _SCALE_WEIGHT = 0.02  # Small, so that the hidden layers serve the mean.
 _OUTLIER = 10  # An error of more than this many predicted scales pulls no harder than one of that size.
 _LEAST_ERROR = 0.01
-_SAMPLED_ROWS = 2**15
+_SAMPLED_ROWS, _ROWS_IN_READINGS = 2**15, 2**11
 
 
 class Prediction(NamedTuple):
@@ -78,13 +79,20 @@ class StepModel:
         sizes = [change.shape[1] + log.action.shape[1], *[WIDTH] * DEPTH, 2 * len(self.mean) + 1]
         self.network = StepNetwork([derive_seed("step model", run.seed)], sizes).to(run.device)
         density = base_density(log)
-        self._train(
-            self.network, [density], replace(run, group="0"), "step model", steps, BATCH, LEARNING_RATE
+        unseen = self.steps(self._sample(density * held_out, run.seed)[None], run.device)
+
+        @torch.no_grad()
+        def error(rows: int) -> Tensor:
+            some = Steps(*(part[:, :rows] for part in unseen))
+            return some.errors(self.network.predict(some.pair)).square().mean((1, 2)).sqrt()
+
+        learner = self._learner(self.network, [density], run, "step model", steps, BATCH, LEARNING_RATE)
+        learner = replace(
+            learner, readings=lambda _: {"error": error(_ROWS_IN_READINGS)}, is_hopeless=_has_stalled
         )
-        with torch.no_grad():
-            unseen = self.steps(self._sample(density * held_out, run.seed)[None], run.device)
-            # As a share of how much outcomes vary. It includes the noise of random transitions.
-            self.error = float(unseen.errors(self.network.predict(unseen.pair)).square().mean().sqrt())
+        replace(run, group="0", policies=()).train("step model", learner, steps)
+        # As a share of how much outcomes vary. It includes the noise of random transitions.
+        self.error = float(error(_SAMPLED_ROWS))
 
     def _sample(self, density: Tensor, seed: int) -> Tensor:
         return resample(density, shuffled_grid(_SAMPLED_ROWS, density.device, "step sample", seed))
@@ -104,10 +112,12 @@ class StepModel:
         shared = self.network.state_dict()
         copies = {name: value.expand(len(densities), -1, -1) for name, value in shared.items()}
         network = StepNetwork.from_state(copies).to(run.device).requires_grad_(True)
-        self._train(network, list(densities), run, "tuned step model", steps, TUNING_BATCH, TUNING_RATE)
+        stage = "tuned step model"
+        learner = self._learner(network, list(densities), run, stage, steps, TUNING_BATCH, TUNING_RATE)
+        run.train(stage, learner, steps)
         return network.requires_grad_(False)
 
-    def _train(
+    def _learner(
         self,
         network: StepNetwork,
         densities: Sequence[Tensor],
@@ -116,7 +126,7 @@ class StepModel:
         steps: int,
         batch: int,
         learning_rate: float,
-    ) -> None:
+    ) -> Learner[Steps]:
         rounds = min(-(-steps // ROUND), LONGEST_ORDER // (ROUND * batch))
         grid = shuffled_grid(rounds * ROUND * batch, self.held_out.device, stage, run.seed)
         order = torch.stack([resample(each * ~self.held_out, grid).int() for each in densities])
@@ -128,7 +138,14 @@ class StepModel:
         def loss(rows: Steps, _: int) -> Tensor:
             return _step_loss(network.predict(rows.pair), rows)
 
-        run.train(stage, Learner({"model": Player(network, learning_rate)}, draw, loss), steps)
+        return Learner({"model": Player(network, learning_rate)}, draw, loss)
+
+
+def _has_stalled(curves: Curves) -> bool:
+    """Whether the error is far too high, and has hardly fallen over the later half of training so far."""
+    errors = curves["error"][:, 0].tolist()
+    half = len(errors) // 2
+    return half >= 2 and bool(min(errors[half:]) > max(2 * MOST_ERROR, 0.9 * errors[half - 1]))
 
 
 def _step_loss(prediction: Prediction, rows: Steps) -> Tensor:

@@ -32,19 +32,24 @@ def peer_result(
     """The "value", and the "cpu_seconds" of training alone. None if not cached and there is no `python`."""
     path = task.cache / "d3rlpy" / task.name / f"{policy.replace(' ', '_')}-{steps}-{seed}.json"
     if not path.exists() and python is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            log, script, result = (Path(folder) / name for name in ("log.npz", "policy.pt", "result.json"))
-            _export(task, policy, log, script)
-            worker = Path(__file__).with_name("d3rlpy_worker.py")
-            subprocess.run(
-                [python, "-P", worker, log, script, result, str(steps), str(GAMMA), str(seed)],
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
-                stdout=subprocess.DEVNULL,
-                check=True,
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, result.read_bytes())
+        result = run_peer(task, policy, python, steps, seed)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(result).encode())
     return json.loads(path.read_bytes()) if path.exists() else None
+
+
+def run_peer(task: Task, policy: str, python: Path, steps: int, seed: int = 0) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        log, script, result = (Path(folder) / name for name in ("log.npz", "policy.pt", "result.json"))
+        _export(task, policy, log, script)
+        worker = Path(__file__).with_name("d3rlpy_worker.py")
+        subprocess.run(
+            [python, "-P", worker, log, script, result, str(steps), str(GAMMA), str(seed)],
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            stdout=subprocess.DEVNULL,
+            check=True,
+        )
+        return json.loads(result.read_bytes())
 
 
 def _export(task: Task, name: str, log: Path, script: Path) -> None:

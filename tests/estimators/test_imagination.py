@@ -74,6 +74,12 @@ def test_a_model_that_misses_unseen_steps_leaves_the_game_to_the_log():
     assert found.value == plain.value == pytest.approx(value_of_pushing(0.2, noise=0.5), rel=0.1)
 
 
+def test_a_model_that_stalls_is_given_up_early(interrupter):
+    watcher = interrupter(None, None)
+    estimates(glide(noise=0.5), push, observers=[watcher])
+    assert 0 < max(step for stage, step in watcher.seen if stage == "model") < 1.5 * SMALL.steps / 2
+
+
 def test_counts_are_never_imagined():
     log = glide()
     count = (np.arange(len(log["rewards"])) % 30)[:, None]
@@ -114,5 +120,5 @@ def test_an_imagining_run_resumes_to_the_same_interval(tmp_path, monkeypatch, in
     assert resumed.low < value_of_pushing(0.2) < resumed.high
     assert resumed.diagnostics["model_error"] < 0.05
     # The critic also knows the actions that the policy doesn't take.
-    q = dm.load_networks(tmp_path)["policy"].q(push, [[0.0], [0.0]], [[0.9], [-0.9]])
+    q = dm.load_networks(tmp_path)["push"].q(push, [[0.0], [0.0]], [[0.9], [-0.9]])
     assert (q[0] - q[1]).item() > 4
