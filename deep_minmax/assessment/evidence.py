@@ -42,7 +42,8 @@ class Evidence:
     escape_chance: float
     coverage_constant: float  # C: the ratio stays below it on 95% of the policy's path.
     share_at_bound: float  # Of the policy's path, where the ratio exceeds the weight bound.
-    model_error: float = math.nan  # Of the step model, if the game had imagined rows.
+    reach: float  # The number of steps that matter.
+    model_error: float  # Of the step model, or NaN if the game had no imagined rows.
 
     @property
     def is_table(self) -> bool:
@@ -89,6 +90,7 @@ def gather(game: Game, weight_bound: float, starts: str) -> list[tuple[Evidence,
             escape_chance=coverage.escape_chance,
             coverage_constant=float(ordered[high]),
             share_at_bound=float((ratio * (ratio > weight_bound)).mean()),
+            reach=log.reach,
             model_error=model_error,
         )
         found.append((evidence, (multipliers @ buckets).tolist()))

@@ -25,6 +25,7 @@ FEWEST_ROWS = (100, 10)
 # Each is a worst case, in which errors all push one way. These shares of them enter the fitting margin.
 AUDIT_SHARE, RESIDUAL_SHARE, DRIFT_SHARE = 0.1, 0.25, 0.3
 SHIFT_SHARE, MODEL_SHARE = 0.4, 0.6  # With imagined rows, in place of the residuals' share.
+MODEL_REACH = 100  # Beyond it, the model's share grows with the reach, as its errors add up.
 LEAST_DOUBT = 0.12  # Only on a table can a network's features express the true ratio exactly.
 ROUNDING = 1e-5  # Of float32 values.
 # The neighbour ratio's margin grows from nothing at the weak threshold to the whole range of returns.
@@ -51,7 +52,8 @@ def margins(evidence: Evidence, value_range: tuple[float, float]) -> dict[str, f
         )
     else:
         # The value rests on the model, and the solve's move is what the log has to say against it.
-        unsolved = math.hypot(doubt * SHIFT_SHARE * e.solve_shift, MODEL_SHARE * e.model_error * e.size)
+        compounded = MODEL_SHARE * e.model_error * max(e.reach / MODEL_REACH, 1)
+        unsolved = math.hypot(doubt * SHIFT_SHARE * e.solve_shift, compounded * e.size)
     fitting = math.hypot(
         0 if math.isnan(e.replica_spread) else Z95 * e.replica_spread,
         AUDIT_SHARE * (e.size if unaudited else max(e.audit - e.audit_floor, 0)),

@@ -23,7 +23,7 @@ from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, by_step
 from deep_minmax.learning.networks import pair_inputs
 from deep_minmax.learning.problem import Batch, Problem
-from deep_minmax.learning.sampling import generator, resample, shuffled_grid, thin
+from deep_minmax.learning.sampling import generator, resample, shuffled_grid, thin, uniforms
 from deep_minmax.learning.step_model import MOST_ERROR, StepModel, StepNetwork
 from deep_minmax.randomness import derive_seed, seeded
 
@@ -32,6 +32,7 @@ MOST_STRETCHES = 14
 ROWS_FROM_STARTS, PATHS_FROM_LOG = 2**16, 1024
 START_SHARE = 0.75  # Of the rows. The others branch off the log, and reach what the paths from starts miss.
 MOST_ROWS = 2 * ROWS_FROM_STARTS + STRETCH * PATHS_FROM_LOG
+_LEAST_SHARE = 0.1
 DONORS = 2**14
 MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
 MODEL_STEPS, TUNING_STEPS = 1.5, 0.375  # For each step of the critic.
@@ -84,7 +85,7 @@ class Imagined:
 def can_imagine(log: Log) -> bool:
     """Whether a state between two logged ones is a state too: not so for images, categories and counts."""
     data = log.data
-    if log.is_discrete or log.horizon is not None or data.encoder is not None:
+    if log.is_discrete or data.encoder is not None:
         return False
     if spaces.flatdim(data.observation_space) != data.obs.shape[1] or data.terminated.all():
         return False
@@ -149,26 +150,35 @@ class _World:
         first = log.starts[order.repeat(-(-count // log.n_starts))[:count].to(log.starts.device)]
         state, stretches, chance = log.states[first].cpu(), [], 1.0
         for index in range(MOST_STRETCHES):
-            rows, state = self._stretch(state)
+            left = None if log.horizon is None else torch.full((len(state),), log.horizon - index * STRETCH)
+            rows, state = self._stretch(state, left)
             stretches.append(rows._replace(density=rows.density * chance))
             going_on = rows.discount[: len(state)]
             if not (expected := float(going_on.sum())) >= 1:
                 break
             kept, _ = thin(going_on, math.ceil(expected), "imagined paths", seed, replica, index)
             state, chance = state[kept], chance * expected / len(kept)
-        branches, _ = self._stretch(log.states[self._logged(PATHS_FROM_LOG, "branches", replica)].cpu())
-        return _joined([_joined(stretches), branches], [START_SHARE, 1 - START_SHARE])
+        # Over a long reach the paths stop early, and the branches must stand for the rest of it.
+        later = 1 if log.horizon is None else max(1 - MOST_STRETCHES * STRETCH / log.horizon, 0)
+        share = min(START_SHARE, 1 - later * chance * len(state) / count * (expected >= 1))
+        roots = self._logged(PATHS_FROM_LOG, "branches", replica)
+        left = self.problem.time_left(roots, uniforms(roots.shape, roots.device, "branches", seed, replica))
+        branches, _ = self._stretch(log.states[roots].cpu(), None if left is None else left.cpu())
+        return _joined([_joined(stretches), branches], [max(share, _LEAST_SHARE), 1 - share])
 
-    def _stretch(self, state: Tensor) -> tuple[_Rows, Tensor]:
-        """Rows in the order of time, and the last states."""
+    def _stretch(self, state: Tensor, left: Tensor | None) -> tuple[_Rows, Tensor]:
+        """Rows in the order of time, and the last states. `left` is the steps to go, with a horizon."""
         inputs, rewards, discounts = [], [], []
         for _ in range(STRETCH):
-            action, mean = self._act(state)
-            inputs.append(pair_inputs(state, action, mean))
+            action, seen = self._act(state, left)
             state, reward, discount = self._step(state, action)
+            if left is not None:
+                left = (left - 1).clamp_(min=0)
+                discount = discount * (left > 0)
+            inputs.append(seen)
             rewards.append(reward)
             discounts.append(discount)
-        inputs.append(pair_inputs(state, *self._act(state)))
+        inputs.append(self._act(state, left)[1])
         ones = torch.ones(1, len(state))
         density = torch.cat([ones, torch.stack(discounts[:-1]).cumprod(0), 0 * ones])
         returns, onward = [0 * ones[0]], [ones[0]]
@@ -180,13 +190,14 @@ class _World:
             torch.cat(inputs), target, torch.cat(returns), torch.cat(onward), density.flatten()
         ), state
 
-    def _act(self, state: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A scaled action, and the policy's mean action if the networks see it."""
+    def _act(self, state: Tensor, left: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A scaled action, and the critic's inputs for it."""
         scales, obs = self.log.scales, self.log.data.obs
         rows = np.repeat(obs[:1], len(state), 0)  # Columns that never change keep their value.
         rows[:, scales.columns.numpy()] = (state * scales.state_spread + scales.state_mean).numpy()
         mean, draws = mean_and_draws(self.policy, scales, rows, 1)
-        return draws[:, 0], mean if self.problem.policy_inputs else None
+        inputs = pair_inputs(state, draws[:, 0], mean if self.problem.policy_inputs else None)
+        return draws[:, 0], self.log.with_time(inputs, left)
 
     def _step(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, log_scale, end = (x[0] for x in self.network.predict(pair_inputs(state, action, None)[None]))

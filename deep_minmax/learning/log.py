@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
+from deep_minmax.learning.networks import time_inputs
 
 FEWEST_START_ROWS = 1024  # Few starts are repeated, so that a random policy's first action averages out.
 _CHUNK_NUMBERS = 2**21
@@ -102,6 +103,12 @@ class Log:
     @property
     def default_steps(self) -> int:
         return default_steps(len(self), self.reach)
+
+    def with_time(self, inputs: Tensor, remaining: Tensor | None) -> Tensor:
+        """With a horizon, the networks also see the steps that remain."""
+        if remaining is None or self.horizon is None:
+            return inputs
+        return torch.cat([inputs, time_inputs(remaining, self.gamma, self.horizon)], -1)
 
     @classmethod
     def build(

@@ -14,7 +14,7 @@ from deep_minmax.learning.choices import Choices
 from deep_minmax.learning.hardware import matmul_precision
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import Curves, Learner, train
-from deep_minmax.learning.networks import pair_inputs, time_inputs
+from deep_minmax.learning.networks import pair_inputs
 from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.progress import Observer
 from deep_minmax.randomness import derive_seed
@@ -109,9 +109,7 @@ class Problem:
         """What a network sees of states [K, B] and scaled actions [K, B, A]."""
         mean = self.choices.mean(offset + state) if self.policy_inputs else None
         x = pair_inputs(embedding(state, self.log.states), action, mean)
-        if remaining is not None and self.log.horizon is not None:
-            x = torch.cat([x, time_inputs(remaining, self.log.gamma, self.log.horizon)], -1)
-        return x.to(self.run.device, non_blocking=True)
+        return self.log.with_time(x, remaining).to(self.run.device, non_blocking=True)
 
     def logged_inputs(self, rows: Tensor, offset: Tensor, remaining: Tensor | None = None) -> Tensor:
         return self.inputs(rows, embedding(rows, self.log.action), offset, remaining)

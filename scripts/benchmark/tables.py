@@ -114,17 +114,12 @@ def rejudged(result: Result) -> list[Estimate]:
     """From the stored evidence, so that the table follows the verdict rules without retraining."""
     reward = result.log["reward"]
     reach = min(reward["min"], 0) / (1 - GAMMA), max(reward["max"], 0) / (1 - GAMMA)
-    return [
-        e
-        if e.failed
-        else judge(
-            e,
-            Evidence(**{f.name: e.diagnostics.get(f.name, f.default) for f in fields(Evidence)}),
-            e.value,
-            reach,
-        )
-        for e in result.estimates
-    ]
+
+    def evidence(estimate: Estimate) -> Evidence:
+        stored = {"reach": 1 / (1 - GAMMA), "model_error": np.nan} | estimate.diagnostics
+        return Evidence(**{field.name: stored[field.name] for field in fields(Evidence)})
+
+    return [e if e.failed else judge(e, evidence(e), e.value, reach) for e in result.estimates]
 
 
 def trust(tasks: list[Task]) -> str:
@@ -159,7 +154,7 @@ def shifted(tasks: list[Task]) -> str:
     rows = []
     for task in (task for task in tasks if task.group == "shifted"):
         true = {name: each.value for name, each in task.truth().items()}
-        for method in ("minimax", "model", "no policy inputs"):
+        for method in ("minimax", "no imagined rows", "model"):
             if runs := values(task, method, False):
                 error = np.mean([abs(value - true[name]) for run in runs for name, value in run.items()])
                 rows.append(

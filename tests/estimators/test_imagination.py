@@ -54,6 +54,12 @@ def test_imagined_rows_alone_give_the_value(end_chance):
     assert found.value == pytest.approx(value_of_pushing(0.2, end_chance=end_chance), rel=0.1)
 
 
+def test_imagined_paths_stop_at_the_horizon():
+    alone = replace(SMALL, steps=600, imagined_share=1.0, exact_solve=False)
+    [found] = estimates(glide(), push, alone, gamma=1.0, horizon=40)
+    assert found.value == pytest.approx(-np.sum((0.4 * (1 - 0.5 ** np.arange(1, 41)) - 1) ** 2), rel=0.05)
+
+
 def test_imagined_paths_keep_the_noise_of_random_transitions():
     # Once at s = 1, this policy loses nothing but the noise's variance, which the mean path would miss.
     def hold(obs):
