@@ -19,6 +19,7 @@ DIAGNOSTICS = {
     "drift": "Drift",
     "audit": "Audit",
     "audit_floor": "Audit floor",
+    "model_error": "Model error",
 }
 
 
