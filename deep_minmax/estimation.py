@@ -16,8 +16,9 @@ from deep_minmax.estimators import catalog, minimax
 from deep_minmax.estimators.settings import Minimax, Settings, on_the_log_alone
 from deep_minmax.learning.choices import Choices, draws_kept
 from deep_minmax.learning.hardware import CPU, free_bytes
-from deep_minmax.learning.imagination import MOST_ROWS, RefusedStates, can_imagine
+from deep_minmax.learning.imagination import RefusedStates, can_imagine
 from deep_minmax.learning.log import Log
+from deep_minmax.learning.paths import MOST_ROWS
 from deep_minmax.learning.problem import Fit, Problem, Run
 from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.result import Estimate

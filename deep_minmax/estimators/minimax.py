@@ -7,11 +7,12 @@ from torch import Tensor
 
 from deep_minmax.estimators.settings import Minimax
 from deep_minmax.learning.critics import Critics, fits_from, residual_of
-from deep_minmax.learning.imagination import STRETCH, can_imagine, imagine
+from deep_minmax.learning.imagination import can_imagine, imagine
 from deep_minmax.learning.last_layer import CAUTION, CAUTION_AFTER_IMAGINING, Solution, solve_last_layer
 from deep_minmax.learning.loop import Player
 from deep_minmax.learning.networks import Sign, envelope
 from deep_minmax.learning.objectives import damping, effective_share, minimax_loss
+from deep_minmax.learning.paths import STRETCH
 from deep_minmax.learning.problem import Batch, Fit, Problem
 from deep_minmax.learning.ratio import base_density, occupancy_ratio
 from deep_minmax.learning.sampling import generator, shuffled_grid
@@ -62,11 +63,8 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
     sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
     sign = Sign(critics.seeds("sign"), sizes).to(run.device)
     slow_copy = critic.frozen_copy() if settings.damped else None
-    sources = [critics.batches(lambda k, replica: m[k] * ~held_out(replica))]
-    sources += [imagined.batches(problem, n_imagined)] if imagined and n_imagined else []
-
-    def batches(index: int) -> Batch:
-        return Batch(*(torch.cat(parts, 2) for parts in zip(*(each(index) for each in sources), strict=True)))
+    batches = critics.batches(lambda k, replica: m[k] * ~held_out(replica))
+    batches = imagined.added_to(batches, problem, n_imagined) if imagined and n_imagined else batches
 
     # Rows are drawn in proportion to m, so the mean of u·δ estimates ℓ̂(m·u, Q) up to m's mean.
     def loss(batch: Batch, step: int) -> Tensor:
@@ -84,30 +82,20 @@ def play(settings: Minimax, problem: Problem, for_intervals: bool = False) -> Ga
     def readings(batch: Batch, residual: Tensor) -> dict[str, Tensor]:
         return {"game_value": mean_m * minimax_loss(sign(batch.pair), residual)} | weights.readings()
 
+    span = 1 + n_imagined / settings.batch * STRETCH / 2
     players = {
-        "critic": critics.player(
-            settings.learning_rate, slow_copy, 1 + n_imagined / settings.batch * STRETCH / 2
-        ),
+        "critic": critics.player(settings.learning_rate, slow_copy, span),
         "sign": Player(sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM),
     }
-    curves = critics.train(players, loss, batches if n_imagined else sources[0], readings)
+    curves = critics.train(players, loss, batches, readings)
 
+    caution = CAUTION_AFTER_IMAGINING if imagined else CAUTION
     solutions: list[list[Solution]] = [[] for _ in problem.policies]
     for member in range(len(critics.offset) if settings.exact_solve else 0):
         (k, replica), one = divmod(member, replicas), slice(member, member + 1)
         tests = sign.members(one).features if settings.adversary else None
-        solutions[k].append(
-            solve_last_layer(
-                problem,
-                critic.members(one),
-                critics.offset[one],
-                m[k],
-                held_out(replica),
-                tests,
-                replica,
-                caution=CAUTION_AFTER_IMAGINING if imagined else CAUTION,
-            )
-        )
+        own = problem, critic.members(one), critics.offset[one]
+        solutions[k].append(solve_last_layer(*own, m[k], held_out(replica), tests, replica, caution=caution))
         for observer in run.observers:
             observer.progress("Solving the last layers", member + 1, len(critics.offset))
     fits = fits_from(problem, critics.values(), curves)
