@@ -80,6 +80,10 @@ def judge(
 
     Another estimator's interval is widened until it holds the whole of that game's.
     """
+    if not math.isnan(evidence.model_error) and 0 in value_range:
+        # Imagined rows can do without a good ratio, which may then overstate the size and hide a doubt.
+        # Where rewards have one sign, the size is the value's.
+        evidence = replace(evidence, size=abs(reference))
     parts = margins(evidence, value_range)
     half_width = math.hypot(*parts.values()) + abs(estimate.value - reference)
     if not math.isfinite(half_width):

@@ -1,9 +1,13 @@
+from dataclasses import fields
+
 import numpy as np
 import pytest
 import torch
 
 import deep_minmax as dm
+from deep_minmax.assessment.evidence import Evidence
 from deep_minmax.assessment.logged import logged_value
+from deep_minmax.assessment.verdicts import judge
 from deep_minmax.simulation.finite import TabularPolicy
 
 SMALL = [dm.Minimax(steps=300, width=32)]
@@ -86,3 +90,16 @@ def test_the_logged_value_continues_past_time_limits():
         mdp.value(mdp.uniform_policy(), 0.99), rel=0.01
     )
     assert logged_value(log, 1, 5).value == pytest.approx(mdp.value(mdp.uniform_policy(), 1, 5), rel=0.01)
+
+
+def test_a_poor_ratio_hides_no_doubt_about_an_imagined_value():
+    calm = dict.fromkeys((field.name for field in fields(Evidence)), 0.0) | {"neighbour_ratio": 1.1}
+    enough = {"effective_episodes": 100, "effective_sample_size": 1000, "reach": 100, "model_error": 0.01}
+    estimate, costs = dm.Estimate("policy", "minimax", value=-100.0), (-1000.0, 0.0)
+    verdicts = [
+        judge(
+            estimate, Evidence(**calm | enough | {"size": 500, "solve_shift": shift}), -100.0, costs
+        ).verdict
+        for shift in (-5, -30)
+    ]
+    assert verdicts == ["supported", "weak"]
