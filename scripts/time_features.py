@@ -14,7 +14,6 @@ from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import deep_minmax as dm
 from deep_minmax.data.summary import summarize
@@ -25,12 +24,8 @@ POLICY = f"def policy(obs):\n    return obs[:, :{ACTION}].neg().tanh()\n"
 EVALUATE = "dataset=log.npz policy=mine.py:policy"
 
 
-def policy(obs: torch.Tensor) -> torch.Tensor:
-    return obs[:, :ACTION].neg().tanh()
-
-
 def evaluating(**options: object) -> Callable[[], object]:
-    return lambda: dm.evaluate("log.npz", policy, **options)
+    return lambda: dm.evaluate("log.npz", "mine.py:policy", **options)
 
 
 FEATURES = {

@@ -25,7 +25,7 @@ from deep_minmax.learning.sampling import resample, shuffled_grid
 from deep_minmax.learning.step_model import MOST_ERROR, WIDTH, StepModel
 from deep_minmax.randomness import derive_seed, seeded
 
-MODEL_STEPS, TUNING_STEPS = 1.5, 0.375  # For each step of the critic.
+MODEL_STEPS, TUNING_STEPS = 1.5, 0.375  # Times the `steps` that `imagine` is given.
 
 
 class RefusedStates(Exception):
@@ -80,7 +80,7 @@ def can_imagine(log: Log) -> bool:
 def imagine(
     problem: Problem, envelopes: Tensor, held_out: Tensor, steps: int, replicas: int
 ) -> Imagined | None:
-    """For a critic of `steps` steps. None where the model is too poor."""
+    """`steps` sets how long the models train. None where the model is too poor."""
     log, run = problem.log, problem.run
     key = ("step model", steps)
     if key not in log.shared:
