@@ -5,7 +5,7 @@ from typing import Any
 
 # Names are imported on first use: PyTorch takes seconds, which `deep-minmax --help` must not pay.
 _HOMES = {
-    "InputError": "errors",
+    "InputError": "core.errors",
     "Transitions": "data.transitions",
     "load_dataset": "data.load",
     "summarize": "data.summary",
@@ -13,17 +13,17 @@ _HOMES = {
     "load_policies": "policies.load",
     "with_noise": "policies.noise",
     "clone_logging_policy": "policies.cloning",
-    "load_networks": "trained",
+    "load_networks": "estimators.trained",
     "fitted_q_iteration": "estimators.fqi",
     "FiniteMDP": "simulation.finite",
-    "merge": "merging",
+    "merge": "results.merging",
     **dict.fromkeys(["Minimax", "FQE", "Residual", "Kernel", "Linear", "Lagrangian"], "estimators.settings"),
     **dict.fromkeys(["DoublyRobust", "Model", "ImportanceSampling", "FQI"], "estimators.settings"),
     "rollout": "simulation.rollouts",
     "collect": "simulation.collection",
     "evaluate": "evaluation",
-    "Estimate": "result",
-    "Result": "result",
+    "Estimate": "results.result",
+    "Result": "results.result",
 }
 __all__ = list(_HOMES)
 

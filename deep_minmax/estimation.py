@@ -10,19 +10,19 @@ import torch
 
 from deep_minmax.assessment.evidence import Evidence, gather
 from deep_minmax.assessment.verdicts import judge
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.hardware import CPU, free_bytes
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
 from deep_minmax.estimators import catalog, minimax
 from deep_minmax.estimators.settings import Minimax, Settings, on_the_log_alone
-from deep_minmax.learning.choices import Choices, draws_kept
-from deep_minmax.learning.hardware import CPU, free_bytes
-from deep_minmax.learning.imagination import RefusedStates, can_imagine
+from deep_minmax.estimators.trained import save_networks
+from deep_minmax.fitting.choices import Choices, draws_kept
+from deep_minmax.fitting.imagination import RefusedStates, can_imagine
+from deep_minmax.fitting.paths import MOST_ROWS
+from deep_minmax.fitting.problem import Fit, Problem, Run
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.paths import MOST_ROWS
-from deep_minmax.learning.problem import Fit, Problem, Run
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.result import Estimate
-from deep_minmax.trained import save_networks
+from deep_minmax.results.result import Estimate
 
 CPU_GROUP_BYTES = 2 * 2**30
 CPU_GROUP_POLICIES = 12  # A larger stack is no faster, as it falls out of the cache.

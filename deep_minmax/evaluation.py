@@ -11,26 +11,26 @@ from typing import Any
 
 import torch
 
-from deep_minmax import defaults
 from deep_minmax.assessment.logged import logged_value
-from deep_minmax.assessment.ranking import interval_held, number
+from deep_minmax.core import defaults
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.hardware import choose_device
+from deep_minmax.core.progress import Observer
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.summary import summarize
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
 from deep_minmax.estimation import estimate_all, group_size, storage_for
 from deep_minmax.estimators.catalog import Estimators, check_log, named_estimators
 from deep_minmax.estimators.settings import Minimax, on_the_log_alone
-from deep_minmax.learning.hardware import choose_device
+from deep_minmax.fitting.problem import Run
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.problem import Run
 from deep_minmax.policies.bound import BoundPolicy, bind
 from deep_minmax.policies.cloning import clone_logging_policy
 from deep_minmax.policies.load import load_policies
-from deep_minmax.progress import Observer
-from deep_minmax.result import Estimate, Measured, Result
-from deep_minmax.resuming import claimed, fingerprints, predates_imagining
+from deep_minmax.results.ranking import interval_held, number
+from deep_minmax.results.result import Estimate, Measured, Result
+from deep_minmax.runs.resuming import claimed, fingerprints, predates_imagining
 from deep_minmax.simulation.environments import EnvSource, NoSimulator, reset_rows, simulator_for
 from deep_minmax.simulation.replay import disagreement
 from deep_minmax.simulation.rollouts import CannotStartThere, checked_starts, rollout, steps_needed

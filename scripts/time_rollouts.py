@@ -10,7 +10,7 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from deep_minmax import defaults
+from deep_minmax.core import defaults
 from deep_minmax.simulation.environments import episode_seed
 from deep_minmax.simulation.rollouts import rollout, steps_needed
 

@@ -72,7 +72,7 @@ def matmul_peak(device) -> float:
     """Floating-point operations a second, at the precision that training uses."""
     import torch
 
-    from deep_minmax.learning.hardware import matmul_precision
+    from deep_minmax.core.hardware import matmul_precision
 
     size, times = 8192 if device.type == "cuda" else 1024, []
     matrix = torch.randn(size, size, device=device)
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     import deep_minmax as dm
-    from deep_minmax.learning.hardware import choose_device
+    from deep_minmax.core.hardware import choose_device
 
     data, policies = synthetic(args.transitions, args.policies, args.noise)
     settings, watch, is_whole = (

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from deep_minmax.result import Estimate, Measured, Result
+from deep_minmax.results.result import Estimate, Measured, Result
 
 
 def estimate(policy, value, verdict="supported", *, estimator="minimax", margins=None, **fields):

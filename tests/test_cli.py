@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deep_minmax import cli
+from deep_minmax.command import cli
 from deep_minmax.estimators.settings import PRESETS
 
 NEEDED = ["dataset=log.h5", "policy=agent.zip"]
@@ -143,7 +143,7 @@ def test_a_bad_config_gets_one_message_and_starts_nothing(tmp_path, monkeypatch,
 
 def test_help_and_refusals_import_nothing_slow():
     code = (
-        "import sys; from deep_minmax.cli import main; main(['--help']); main(['-m', 'gamma=0.5,2']);"
+        "import sys; from deep_minmax.command.cli import main; main(['--help']); main(['-m', 'gamma=0.5,2']);"
         "print({'torch', 'pandas', 'matplotlib', 'gymnasium', 'scipy'} & set(sys.modules))"
     )
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.splitlines()

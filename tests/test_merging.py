@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from deep_minmax.errors import InputError
-from deep_minmax.merging import merge
-from deep_minmax.result import Estimate, Measured
+from deep_minmax.core.errors import InputError
+from deep_minmax.results.merging import merge
+from deep_minmax.results.result import Estimate, Measured
 from tests.made_up import estimate, result
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from deep_minmax.errors import InputError
-from deep_minmax.result import Estimate, Measured, Result
+from deep_minmax.core.errors import InputError
+from deep_minmax.results.result import Estimate, Measured, Result
 from tests.made_up import estimate, result, trained
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from deep_minmax.assessment.scores import Z95
 from deep_minmax.estimators.minimax import Game
-from deep_minmax.learning.last_layer import Solution
+from deep_minmax.fitting.last_layer import Solution
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
 from deep_minmax.learning.networks import Sign
 from deep_minmax.learning.objectives import minimax_loss
-from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import resample, shuffled_grid
 
 STEPS, BATCH, WIDTH, LEARNING_RATE = 300, 256, 64, 5e-3

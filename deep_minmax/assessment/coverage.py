@@ -7,9 +7,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.core.hardware import chunk_rows
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, uniforms
 
 QUERIES = 512

@@ -10,10 +10,10 @@ from torch import Tensor
 from deep_minmax.assessment.audit import audits
 from deep_minmax.assessment.coverage import coverages
 from deep_minmax.estimators.minimax import Game
-from deep_minmax.learning.last_layer import Solution
+from deep_minmax.fitting.last_layer import Solution
+from deep_minmax.fitting.ratio import occupancy_ratio
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.objectives import effective_share, flow_sum
-from deep_minmax.learning.ratio import occupancy_ratio
 from deep_minmax.learning.sampling import generator
 
 SAMPLING_DRAWS = 128

@@ -6,7 +6,7 @@ import numpy as np
 
 from deep_minmax.data.returns import rewards_with_tails
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.result import Measured
+from deep_minmax.results.result import Measured
 
 TAIL_DOUBT = 0.25  # The standard error of what was extrapolated past time limits, as a share of it.
 

@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 from scipy.special import stdtrit
 
 from deep_minmax.assessment.evidence import Evidence
-from deep_minmax.assessment.ranking import number
 from deep_minmax.assessment.scores import Z95
-from deep_minmax.result import Estimate, Verdict
+from deep_minmax.results.ranking import number
+from deep_minmax.results.result import Estimate, Verdict
 
 # Each pair is where a signal makes the verdict weak, and where unsupported.
 NEIGHBOUR_RATIO = (1.2, 1.35)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
 from deep_minmax.command.config import Job
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 PATHS = ("dataset", "policy", "out", "runs", "starts", "env", "encoder", "policy_options.vecnormalize")
 GROUPS = ("estimator", "experiment")

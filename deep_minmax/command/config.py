@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from deep_minmax import defaults
 from deep_minmax.command.conversion import suggestion, updated
+from deep_minmax.core import defaults
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.options import LogOptions
-from deep_minmax.errors import InputError
 from deep_minmax.estimators.settings import FQI, PRESETS, Settings
 from deep_minmax.policies.options import PolicyOptions
-from deep_minmax.result import to_json
+from deep_minmax.results.result import to_json
 
 Job = Literal["evaluate", "collect", "inspect", "rollout", "fqi", "report"]
 NEEDS = {

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 Record = TypeVar("Record")
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}

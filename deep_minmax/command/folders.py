@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 
 from deep_minmax.command.config import Config
-from deep_minmax.errors import InputError
-from deep_minmax.files import write_atomically
-from deep_minmax.folders import differences, flattened, locked
-from deep_minmax.reporting.names import digest, folder_name
-from deep_minmax.result import RESULT_FILE
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.files import write_atomically
+from deep_minmax.core.names import digest, folder_name
+from deep_minmax.results.result import RESULT_FILE
+from deep_minmax.runs.folders import differences, flattened, locked
 
 RUNS = Path("runs")
 RECORD_FILE, CONFIG_FILE, SWEEP_FILE = ".run.json", "config.yaml", "multirun.yaml"

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from deep_minmax import resuming
 from deep_minmax.command.config import Config
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.user_code import load_object
+from deep_minmax.runs import resuming
 
 
 def log(config: Config) -> Transitions:

@@ -7,10 +7,10 @@ from typing import Any
 from deep_minmax.command import folders
 from deep_minmax.command.config import Config
 from deep_minmax.command.outcomes import FAILED
-from deep_minmax.errors import InputError
-from deep_minmax.files import write_atomically
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.files import write_atomically
 from deep_minmax.reporting import terminal
-from deep_minmax.result import RESULT_FILE, Result, to_json
+from deep_minmax.results.result import RESULT_FILE, Result, to_json
 
 
 def run(config: Config) -> int:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from deep_minmax.command import folders
-from deep_minmax.errors import InputError
-from deep_minmax.folders import flattened
-from deep_minmax.merging import merge
+from deep_minmax.core.errors import InputError
 from deep_minmax.reporting import terminal
 from deep_minmax.reporting.html import write_report
-from deep_minmax.result import RESULT_FILE, Result
+from deep_minmax.results.merging import merge
+from deep_minmax.results.result import RESULT_FILE, Result
+from deep_minmax.runs.folders import flattened
 
 
 def report(sources: Sequence[str | Path], out: str | Path | None) -> None:

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.limits import check_depth, check_memory, reading
 from deep_minmax.data.names import VECTORS, assign_roles
 from deep_minmax.data.ordering import put_in_order
@@ -18,7 +19,6 @@ from deep_minmax.data.rows import discrete_space, infer_space, numeric, observat
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted
 from deep_minmax.data.transitions import Origin
-from deep_minmax.errors import InputError
 
 
 def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> Steps:

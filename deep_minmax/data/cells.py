@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array
-from deep_minmax.errors import InputError
 
 # Spreadsheets save flags in the user's language.
 _WORDS = dict.fromkeys(

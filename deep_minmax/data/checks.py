@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data import continuity
 from deep_minmax.data.episodes import settle_episodes
 from deep_minmax.data.limits import check_memory, supported_action_space
@@ -17,7 +18,6 @@ from deep_minmax.data.rows import blocks, cast, discrete_space
 from deep_minmax.data.spaces import Array, Space, categories, width
 from deep_minmax.data.steps import FLAGS, Steps, counted, empty_log, lengths_of, step_numbers
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
 
 MAX_ACTIONS = 100_000
 

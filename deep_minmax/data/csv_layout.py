@@ -4,9 +4,9 @@ import csv
 import re
 from dataclasses import dataclass
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.names import VECTORS, assign_roles
 from deep_minmax.data.options import LogOptions
-from deep_minmax.errors import InputError
 
 _HEADER_WITHIN = 50  # Rows.
 _WITH_MARK = re.compile(r"[-+−]?([\d\s',]*\.|[\d\s'.]*,)\d+([eE][-+]?\d+)?")

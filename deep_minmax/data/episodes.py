@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data import continuity
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.rows import thinned
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted, lengths_of, step_numbers
-from deep_minmax.errors import InputError
 
 _SEARCHED_ROWS = 200_000
 _UNFLAGGED = "The last episode has no end flag, and is kept as truncated."

@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.arrays import read_arrays
 from deep_minmax.data.limits import check_depth, check_memory, reading
 from deep_minmax.data.request import Request
@@ -17,7 +18,6 @@ from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, empty_log
 from deep_minmax.data.stored_episodes import Episode, check_episode_count, gather
 from deep_minmax.data.transitions import Origin
-from deep_minmax.errors import InputError
 
 _MAX_ENTRIES = 10_000  # Arrays and groups in a flat file.
 

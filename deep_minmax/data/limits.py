@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import psutil
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Space, leaves, width
-from deep_minmax.errors import InputError
 
 MAX_DEPTH = 16  # Dicts and Tuples inside each other.
 MAX_EPISODES = 50_000_000

@@ -9,6 +9,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.arrays import read_arrays, read_npz
 from deep_minmax.data.checks import to_transitions, with_encoder
 from deep_minmax.data.options import LogOptions
@@ -16,7 +17,6 @@ from deep_minmax.data.request import Request
 from deep_minmax.data.spaces import Space
 from deep_minmax.data.steps import Steps
 from deep_minmax.data.transitions import Origin, Transitions
-from deep_minmax.errors import InputError
 
 
 def load_dataset(

@@ -24,6 +24,7 @@ from gymnasium import spaces
 from minari.serialization import deserialize_space  # type: ignore[import-untyped, unused-ignore]
 from PIL import Image
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.hdf5 import Field, open_file
 from deep_minmax.data.limits import (
     MAX_METADATA_BYTES,
@@ -37,7 +38,6 @@ from deep_minmax.data.spaces import Array, Space, leaves, width
 from deep_minmax.data.steps import Steps
 from deep_minmax.data.stored_episodes import Episode, check_episode_count, gather
 from deep_minmax.data.transitions import Origin
-from deep_minmax.errors import InputError
 
 _PROBABILITY = "action_probability"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)  # An episode is too small to share out.

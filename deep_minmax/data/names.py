@@ -4,8 +4,8 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.options import LogOptions
-from deep_minmax.errors import InputError
 
 _OBSERVATION = (
     "observations",

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 # What a column or an array can be to the reader.
 ROLES = (

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import FLAGS, Steps, counted
-from deep_minmax.errors import InputError
 
 _PER_ROW = ("obs", "action", "reward", "next_obs", "probability", *FLAGS)
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.limits import check_depth, check_memory
 from deep_minmax.data.spaces import Array, Space, width
-from deep_minmax.errors import InputError
 
 BLOCK_VALUES = 2**18  # Small enough to stay in the processor's cache.
 _MOST_STATES = 2_000  # Integers over a wider range are taken for amounts.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array, Space
 from deep_minmax.data.transitions import Origin
-from deep_minmax.errors import InputError
 
 FLAGS = ("terminated", "truncated", "done")
 

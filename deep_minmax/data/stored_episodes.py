@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.limits import MAX_EPISODES
 from deep_minmax.data.rows import BLOCK_VALUES, Pile, cast, storage_type
 from deep_minmax.data.spaces import Array, Space, leaves, width
 from deep_minmax.data.steps import Steps, counted, empty_log, last_rows
 from deep_minmax.data.transitions import Origin
-from deep_minmax.errors import InputError
 
 
 @dataclass(slots=True)

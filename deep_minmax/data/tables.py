@@ -16,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.arrays import steps_from
 from deep_minmax.data.cells import Cells
 from deep_minmax.data.csv_layout import Layout, find_layout
@@ -28,7 +29,6 @@ from deep_minmax.data.rows import BLOCK_VALUES, Pile, cast, storage_type
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import FLAGS, Steps, empty_log
 from deep_minmax.data.transitions import Origin
-from deep_minmax.errors import InputError
 
 _MAX_LINE = 2**24  # Characters.
 

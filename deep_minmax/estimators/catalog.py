@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from deep_minmax.estimators.settings import PRESETS, Settings
 
 if TYPE_CHECKING:
+    from deep_minmax.fitting.problem import Fit, Problem
     from deep_minmax.learning.log import Log
-    from deep_minmax.learning.problem import Fit, Problem
 
 Estimators = str | Settings | Iterable[str | Settings] | Mapping[str, str | Settings]
 

@@ -2,13 +2,13 @@
 
 import torch
 
+from deep_minmax.core.hardware import chunk_rows
 from deep_minmax.estimators import fqe
 from deep_minmax.estimators.settings import DoublyRobust
-from deep_minmax.learning.critics import fits_from, residual_of
-from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.fitting.critics import fits_from, residual_of
+from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.ratio import check_infinite_horizon, occupancy_ratio
 from deep_minmax.learning.objectives import flow_sum
-from deep_minmax.learning.problem import Fit, Problem
-from deep_minmax.learning.ratio import check_infinite_horizon, occupancy_ratio
 from deep_minmax.learning.sampling import uniforms
 
 check = check_infinite_horizon

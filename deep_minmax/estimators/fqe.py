@@ -1,10 +1,10 @@
 """Fitted Q-evaluation: regress Q on r + γ·Q(s′, π(s′)), taken from a slow copy."""
 
 from deep_minmax.estimators.settings import CriticTraining
-from deep_minmax.learning.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.problem import Fit, Problem
 from deep_minmax.learning.loop import Curves
 from deep_minmax.learning.objectives import damping
-from deep_minmax.learning.problem import Fit, Problem
 
 
 def fit(settings: CriticTraining, problem: Problem) -> list[Fit]:

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deep_minmax import defaults
+from deep_minmax.core import defaults
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.hardware import choose_device
+from deep_minmax.core.progress import Observer
+from deep_minmax.core.randomness import derive_seed
 from deep_minmax.data.load import load_dataset
-from deep_minmax.errors import InputError
 from deep_minmax.estimators.settings import FQI
+from deep_minmax.fitting.critics import copy_rate, new_critic
+from deep_minmax.fitting.problem import Run
 from deep_minmax.learning.checkpoints import save_tensors
-from deep_minmax.learning.critics import copy_rate, new_critic
-from deep_minmax.learning.hardware import choose_device
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Learner, Player
 from deep_minmax.learning.networks import best_candidate, pair_inputs
 from deep_minmax.learning.objectives import bellman_residual, damping
-from deep_minmax.learning.problem import Run
 from deep_minmax.learning.sampling import generator
 from deep_minmax.learning.units import Units
 from deep_minmax.policies.greedy import KIND
-from deep_minmax.progress import Observer
-from deep_minmax.randomness import derive_seed
 
 POLICY_CANDIDATES = 128  # Logged continuous actions that the saved policy chooses among.
 

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.returns import rewards_with_tails
-from deep_minmax.errors import InputError
 from deep_minmax.estimators.settings import ImportanceSampling
-from deep_minmax.learning.critics import checked
+from deep_minmax.fitting.critics import checked
+from deep_minmax.fitting.problem import Fit, Problem
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.problem import Fit, Problem
 from deep_minmax.policies.bound import BoundPolicy
 
 _LOG_OF_NEVER = -1e4  # Finite, so that running sums can be subtracted.

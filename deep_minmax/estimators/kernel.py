@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from deep_minmax.estimators.settings import Kernel
-from deep_minmax.learning.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.problem import Batch, Fit, Problem
 from deep_minmax.learning.objectives import kernel_loss
-from deep_minmax.learning.problem import Batch, Fit, Problem
 
 _ROWS_FOR_BANDWIDTH = 512
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from deep_minmax.estimators.settings import Lagrangian
-from deep_minmax.learning.critics import Critics, fits_from
+from deep_minmax.fitting.critics import Critics, fits_from
+from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.ratio import check_infinite_horizon, on_rows
 from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
 from deep_minmax.learning.networks import LogRatio
 from deep_minmax.learning.objectives import bellman_residual, damping, effective_share, flow_sum, lagrangian
-from deep_minmax.learning.problem import Fit, Problem
-from deep_minmax.learning.ratio import check_infinite_horizon, on_rows
 
 STARTS = 32  # In each batch.
 WEIGHT_PACE = 0.3  # Of the critic's learning rate: the inner player must be the faster one.

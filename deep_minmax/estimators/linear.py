@@ -3,10 +3,10 @@
 import torch
 
 from deep_minmax.estimators.settings import Linear
-from deep_minmax.learning.critics import Critics, fits_from
-from deep_minmax.learning.last_layer import solve_last_layer
-from deep_minmax.learning.problem import Fit, Problem
-from deep_minmax.learning.ratio import base_density
+from deep_minmax.fitting.critics import Critics, fits_from
+from deep_minmax.fitting.last_layer import solve_last_layer
+from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.ratio import base_density
 
 PULL = 1e-3  # Nothing was trained, so there is little reason to stay near the starting point.
 

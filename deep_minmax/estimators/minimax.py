@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from deep_minmax.estimators.settings import Minimax
-from deep_minmax.learning.critics import Critics, fits_from, residual_of
-from deep_minmax.learning.imagination import can_imagine, imagine
-from deep_minmax.learning.last_layer import CAUTION, CAUTION_AFTER_IMAGINING, Solution, solve_last_layer
+from deep_minmax.fitting.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.imagination import can_imagine, imagine
+from deep_minmax.fitting.last_layer import CAUTION, CAUTION_AFTER_IMAGINING, Solution, solve_last_layer
+from deep_minmax.fitting.paths import STRETCH
+from deep_minmax.fitting.problem import Batch, Fit, Problem
+from deep_minmax.fitting.ratio import base_density, occupancy_ratio
 from deep_minmax.learning.loop import Player
 from deep_minmax.learning.networks import Sign, envelope
 from deep_minmax.learning.objectives import damping, effective_share, minimax_loss
-from deep_minmax.learning.paths import STRETCH
-from deep_minmax.learning.problem import Batch, Fit, Problem
-from deep_minmax.learning.ratio import base_density, occupancy_ratio
 from deep_minmax.learning.sampling import generator, shuffled_grid
 
 REPLICAS_FOR_INTERVALS = 2

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import torch
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.estimators.settings import Model
-from deep_minmax.learning.critics import BACKUPS_PER_REACH, checked
-from deep_minmax.learning.dynamics import Dynamics
+from deep_minmax.fitting.critics import BACKUPS_PER_REACH, checked
+from deep_minmax.fitting.dynamics import Dynamics
+from deep_minmax.fitting.problem import Fit, Problem
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.problem import Fit, Problem
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.randomness import derive_seed, seeded
 
 
 def check(log: Log) -> None:

@@ -1,9 +1,9 @@
 """Squared Bellman residual minimisation. Random transitions bias it, as it shrinks Q(s′)'s variance too."""
 
 from deep_minmax.estimators.settings import Residual
-from deep_minmax.learning.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.critics import Critics, fits_from, residual_of
+from deep_minmax.fitting.problem import Fit, Problem
 from deep_minmax.learning.objectives import damping
-from deep_minmax.learning.problem import Fit, Problem
 
 
 def fit(settings: Residual, problem: Problem) -> list[Fit]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, TypeVar
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
 _SHARES = {"envelope_share", "imagined_share"}

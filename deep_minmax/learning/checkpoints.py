@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from deep_minmax.errors import InputError
-from deep_minmax.files import write_atomically
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.files import write_atomically
 
 FORMAT_VERSION = 1
 SECONDS_BETWEEN_SAVES = 15.0

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from deep_minmax.randomness import derive_seed
+from deep_minmax.core.randomness import derive_seed
 
 LONGEST_ORDER = 2**22  # Longer training goes through its drawn rows again.
 

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.rows import observation_rows
 from deep_minmax.data.spaces import Array, Space
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
 from deep_minmax.learning.log import Log, Scales
 
 

@@ -12,13 +12,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array, Space, flatten, width
-from deep_minmax.errors import InputError
 from deep_minmax.policies.calling import InputForm, find_input_form
 from deep_minmax.policies.choices import ActionSpace, Choice, Fixed, bounds, read_choice
 from deep_minmax.policies.load import load_policy
 from deep_minmax.policies.noise import Adjusted, Noisy
-from deep_minmax.randomness import seeded
 
 PROBE_ROWS = 251  # A prime, so that a batch dimension is not mistaken for another.
 CHUNK_ROWS = 4096  # A chunk's activations stay in the processor's cache.

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array, Space, unflatten
-from deep_minmax.errors import InputError
 from deep_minmax.policies.noise import Policy
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, Normal, OneHotCategorical
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from deep_minmax.policies.distributions import ClippedNormal
 
 ActionSpace = spaces.Box | spaces.Discrete

@@ -11,11 +11,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, constraints
 
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import flatten
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.policies.choices import bounds
 from deep_minmax.policies.distributions import ClippedNormal
-from deep_minmax.randomness import seeded
 
 STEPS, BATCH, WIDTH, LEARNING_RATE = 1500, 256, 128, 5e-3
 COMPONENTS = 4  # Logs often mix several policies, and one Gaussian would act between them.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from deep_minmax.policies.calling import evaluating
 from deep_minmax.policies.noise import Policy
 

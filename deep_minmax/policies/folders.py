@@ -8,7 +8,7 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from deep_minmax.policies.dope import FIRST_WEIGHT
 from deep_minmax.policies.exported import torch_format
 

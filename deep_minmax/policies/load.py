@@ -7,8 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
 from deep_minmax.policies import dope, exported, sb3, user_code
 from deep_minmax.policies.cloning import clone_logging_policy
 from deep_minmax.policies.folders import (

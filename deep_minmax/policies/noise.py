@@ -10,8 +10,8 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Space
-from deep_minmax.errors import InputError
 from deep_minmax.policies.choices import ActionSpace, Choice, Drawn, Fixed, bounds, read_choice
 from deep_minmax.policies.distributions import ClippedNormal
 from deep_minmax.policies.options import check_noise

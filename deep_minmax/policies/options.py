@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 CLONE = "clone"  # The source that means the policy cloned from the log.
 NO_STATISTICS = "none"

@@ -15,8 +15,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array, Space, width
-from deep_minmax.errors import InputError
 from deep_minmax.policies.choices import ActionSpace
 from deep_minmax.policies.networks import MAX_WEIGHT_BYTES, Actor, Scale, activated, linear
 from deep_minmax.policies.noise import Policy, with_noise

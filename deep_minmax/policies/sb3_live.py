@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils._pytree import tree_map
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from deep_minmax.policies.calling import evaluating
 from deep_minmax.policies.noise import Policy, with_noise
 from deep_minmax.policies.options import PolicyOptions

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from deep_minmax.errors import InputError
-from deep_minmax.randomness import seeded
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import seeded
 
 
 def load_object(home: str, name: str) -> Any:

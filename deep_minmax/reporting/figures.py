@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from deep_minmax.reporting.tables import printable, quantity, status
-from deep_minmax.result import Estimate, Result
+from deep_minmax.results.result import Estimate, Result
 
 WIDTH = 11.0  # Inches. Margins are in inches too: a layout engine would take seconds on 50 policies.
 MOST_IN_LEGEND = 8

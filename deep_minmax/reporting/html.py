@@ -5,9 +5,9 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from deep_minmax.files import write_atomically
+from deep_minmax.core.files import write_atomically
 from deep_minmax.reporting import figures, tables
-from deep_minmax.result import Result, to_json
+from deep_minmax.results.result import Result, to_json
 
 REPORT_FILE = "report.html"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from deep_minmax.assessment.ranking import Standing, interval_held, number, percent, span
-from deep_minmax.result import Estimate, Measured, Result
+from deep_minmax.results.ranking import Standing, interval_held, number, percent, span
+from deep_minmax.results.result import Estimate, Measured, Result
 
 BLANK = "–"
 TEXT_COLUMNS = ("Policy", "Verdict")

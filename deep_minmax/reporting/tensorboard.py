@@ -13,9 +13,9 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 
-from deep_minmax.reporting.names import folder_name
+from deep_minmax.core.names import folder_name
 from deep_minmax.reporting.tables import printable, status
-from deep_minmax.result import Estimate, Result
+from deep_minmax.results.result import Estimate, Result
 
 MONTE_CARLO = "monte_carlo"
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from deep_minmax.reporting import tables
-from deep_minmax.result import Measured, Result
+from deep_minmax.results.result import Measured, Result
 
 STYLES = {"supported": "green", "weak": "yellow", "unsupported": "red", "failed": "bold red"}
 SECONDS_BETWEEN_LINES = 30

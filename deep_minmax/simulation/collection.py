@@ -19,13 +19,13 @@ from gymnasium.envs.registration import EnvSpec
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.progress import Observer
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.data.spaces import Array, Space, width
-from deep_minmax.errors import InputError
 from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.noise import with_noise
-from deep_minmax.progress import Observer
-from deep_minmax.randomness import derive_seed, seeded
 from deep_minmax.simulation.environments import EnvSource, check_count, opened
 from deep_minmax.simulation.episodes import PILOT_EPISODES, Simulator, simulating
 from deep_minmax.simulation.stepping import Start, make_registered, trace

@@ -13,10 +13,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.data.spaces import Array, Space, flatten
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
-from deep_minmax.randomness import derive_seed, seeded
 from deep_minmax.simulation.stepping import Env, build, make_registered, stack, trace
 
 # A registered id, {"id": ..., **kwargs}, a function that makes an environment, or an environment.

@@ -17,10 +17,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array, flatten, leaves
-from deep_minmax.errors import InputError
 from deep_minmax.policies.bound import BoundPolicy, bind
-from deep_minmax.randomness import seeded
 from deep_minmax.simulation.environments import (
     EnvSource,
     blaming_environment,

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.distributions import Categorical
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Origin, Transitions
-from deep_minmax.errors import InputError
 from deep_minmax.simulation.environments import EnvSource, check_count, opened
 from deep_minmax.simulation.rollouts import steps_needed
 

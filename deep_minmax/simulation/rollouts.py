@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from deep_minmax import defaults
+from deep_minmax.core import defaults
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.progress import Observer
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.data.rows import observation_rows
 from deep_minmax.data.spaces import Array, Space, categories, width
-from deep_minmax.errors import InputError
-from deep_minmax.progress import Observer
-from deep_minmax.randomness import derive_seed, seeded
-from deep_minmax.result import Measured
+from deep_minmax.results.result import Measured
 from deep_minmax.simulation.environments import (
     EnvSource,
     as_rows,

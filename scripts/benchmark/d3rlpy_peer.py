@@ -19,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from deep_minmax.files import write_atomically
+from deep_minmax.core.files import write_atomically
 from scripts.benchmark.tasks import CACHE, GAMMA, Task, load_task
 
 STEPS = 100_000

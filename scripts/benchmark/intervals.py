@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import deep_minmax as dm
-from deep_minmax.files import write_atomically
+from deep_minmax.core.files import write_atomically
 from scripts.benchmark.tables import markdown, write_tables
 from scripts.benchmark.tasks import CACHE
 

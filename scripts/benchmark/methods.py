@@ -10,7 +10,7 @@ import numpy as np
 import deep_minmax as dm
 from deep_minmax.estimators.settings import FQE, PRESETS, Minimax, Settings
 from deep_minmax.learning.log import default_steps
-from deep_minmax.result import Result
+from deep_minmax.results.result import Result
 from scripts.benchmark.tasks import GAMMA, Task
 
 # One step of FQE is a little cheaper than one of minimax, which trains two critics and a ratio besides.

@@ -7,7 +7,7 @@ import argparse
 from itertools import product
 from pathlib import Path
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from scripts.benchmark.d3rlpy_peer import peer_result
 from scripts.benchmark.methods import METHODS, run_method, subset
 from scripts.benchmark.tables import all_tables, write_tables

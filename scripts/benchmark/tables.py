@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from deep_minmax.assessment.evidence import Evidence
-from deep_minmax.assessment.ranking import interval_held
 from deep_minmax.assessment.scores import regret, relative_error, spearman
 from deep_minmax.assessment.verdicts import judge
-from deep_minmax.result import Estimate, Result
+from deep_minmax.results.ranking import interval_held
+from deep_minmax.results.result import Estimate, Result
 from scripts.benchmark.d3rlpy_peer import peer_result
 from scripts.benchmark.methods import ABLATIONS, RIVALS, result_file, subset
 from scripts.benchmark.tasks import GAMMA, Task

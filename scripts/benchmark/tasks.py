@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.files import write_atomically
+from deep_minmax.core.randomness import derive_seed
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
-from deep_minmax.files import write_atomically
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policy
 from deep_minmax.policies.noise import with_noise
-from deep_minmax.randomness import derive_seed
-from deep_minmax.result import Measured
+from deep_minmax.results.result import Measured
 from deep_minmax.simulation.collection import collect
 from deep_minmax.simulation.environments import episode_seed, opened, reset_rows
 from deep_minmax.simulation.finite import FiniteMDP

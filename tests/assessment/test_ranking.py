@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from deep_minmax.assessment.ranking import chance_of_beating, difference, interval_held, recommend
-from deep_minmax.result import Estimate, Measured
+from deep_minmax.results.ranking import chance_of_beating, difference, interval_held, recommend
+from deep_minmax.results.result import Estimate, Measured
 from tests.made_up import estimate
 
 MARGINS = {"sampling": 12.0, "fitting": 3.0, "coverage": 0.0}

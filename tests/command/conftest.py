@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from deep_minmax import cli
+from deep_minmax.command import cli
 
 POLICIES = """
 import torch

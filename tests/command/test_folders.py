@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deep_minmax.folders import locked
 from deep_minmax.reporting.terminal import ProgressBar
-from deep_minmax.result import Result
+from deep_minmax.results.result import Result
+from deep_minmax.runs.folders import locked
 
 
 def stamp(path):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from deep_minmax.result import Result
+from deep_minmax.results.result import Result
 from tests.made_up import estimate, result
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data import rows
 from deep_minmax.data.load import load_dataset
-from deep_minmax.errors import InputError
 
 
 @pytest.mark.parametrize("convert", [np.float64, torch.tensor, np.ndarray.tolist, np.asfortranarray])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.summary import summarize
-from deep_minmax.errors import InputError
 
 
 def walks(episodes=12, length=60):

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.summary import fingerprint
-from deep_minmax.errors import InputError
 
 
 @pytest.mark.parametrize("discrete", [False, True])

@@ -9,9 +9,9 @@ import torch
 from gymnasium import spaces
 from minari.storage import remotes
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import unflatten
-from deep_minmax.errors import InputError
 
 every_storage = pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 

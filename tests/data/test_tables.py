@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data import tables
 from deep_minmax.data.load import load_dataset
-from deep_minmax.errors import InputError
 
 SMALL = "episode,step,obs,action,reward,terminated\n0,0,0.5,1,1.5,0\n0,1,0.25,0,{},1\n"
 

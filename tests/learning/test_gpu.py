@@ -7,7 +7,8 @@ import torch
 import deep_minmax as dm
 from deep_minmax import evaluation
 from deep_minmax.estimators.settings import PRESETS
-from deep_minmax.learning import loop, problem
+from deep_minmax.fitting import problem
+from deep_minmax.learning import loop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -9,11 +9,11 @@ from gymnasium import spaces
 from torch import nn
 from torch.distributions import Bernoulli, Categorical, Independent, MultivariateNormal, Normal, Uniform
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import seeded
 from deep_minmax.policies.bound import CHUNK_ROWS, bind
 from deep_minmax.policies.load import load_policy
 from deep_minmax.policies.noise import with_noise
-from deep_minmax.randomness import seeded
 
 OBS = spaces.Box(-np.inf, np.inf, (3,))
 TORQUE = spaces.Box(-2, 2, (1,))

@@ -6,11 +6,11 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.policies import cloning
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies
-from deep_minmax.randomness import seeded
 
 
 @pytest.fixture(autouse=True)

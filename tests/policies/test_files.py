@@ -11,10 +11,10 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import seeded
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies, load_policy
-from deep_minmax.randomness import seeded
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning"

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from omegaconf import OmegaConf
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies, load_policy
 from deep_minmax.policies.options import PolicyOptions

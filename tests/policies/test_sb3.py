@@ -17,11 +17,11 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import flatten
-from deep_minmax.errors import InputError
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies, load_policy
-from deep_minmax.randomness import seeded
 
 VECTOR = spaces.Box(-np.inf, np.inf, (3,))
 LOPSIDED = spaces.Box(np.float32([-1, 0]), np.float32([3, 0.5]))

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from deep_minmax.reporting.html import render_report, write_report
-from deep_minmax.result import Estimate, Result
+from deep_minmax.results.result import Estimate, Result
 from tests.made_up import result, trained
 
 NAMES = ["<script>document.title='ran'</script>", "$\\frac$ & {{ 7*7 }}", "策略", "_hidden\x07"]

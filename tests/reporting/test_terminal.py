@@ -1,5 +1,5 @@
 from deep_minmax.reporting import terminal
-from deep_minmax.result import Estimate
+from deep_minmax.results.result import Estimate
 from tests.made_up import estimate, result, trained
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deep_minmax.learning.choices import mean_and_draws
-from deep_minmax.learning.hardware import CPU
+from deep_minmax.core.hardware import CPU
+from deep_minmax.fitting.choices import mean_and_draws
+from deep_minmax.fitting.problem import Problem
+from deep_minmax.fitting.step_model import StepModel, StepNetwork
 from deep_minmax.learning.networks import pair_inputs
-from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, thin, uniforms
-from deep_minmax.learning.step_model import StepModel, StepNetwork
 
 STRETCH = 32  # Steps between bootstraps.
 MOST_STRETCHES = 14

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.progress import Observer
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.data.spaces import Array
-from deep_minmax.errors import InputError
 from deep_minmax.learning.log import Log, Scales
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.progress import Observer
-from deep_minmax.randomness import derive_seed, seeded
 
 _DRAWS_FOR_MEAN = 8
 _LISTED_ACTIONS = 8  # Expectations over this many discrete actions are exact.

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_minmax.learning.critics import at_starts, expected_inputs, start_values
+from deep_minmax.core.hardware import chunk_rows
+from deep_minmax.fitting.critics import at_starts, expected_inputs, start_values
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.exact import LinearGame, regularized
-from deep_minmax.learning.hardware import chunk_rows
 from deep_minmax.learning.networks import Critic
 from deep_minmax.learning.objectives import bellman_residual
-from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import thin, uniforms
 
 FEWEST_ROWS, MOST_ROWS = 2**17, 2**19

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+from deep_minmax.core.randomness import derive_seed
 from deep_minmax.data.spaces import categories
+from deep_minmax.fitting.problem import Run
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
 from deep_minmax.learning.networks import Stack, pair_inputs
-from deep_minmax.learning.problem import Run
 from deep_minmax.learning.sampling import generator
-from deep_minmax.randomness import derive_seed
 
 _ROWS_FOR_SCALES = 100_000
 _MARGIN = 0.1  # Imagined states may leave the logged range by this share of it.

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.files import write_atomically
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.summary import fingerprint
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.errors import InputError
-from deep_minmax.files import write_atomically
-from deep_minmax.folders import differences, flattened, locked
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.randomness import seeded
+from deep_minmax.runs.folders import differences, flattened, locked
 
 IDENTITY_FILE = "identity.json"
 FORMAT_VERSION = 2  # Version 1 has no such key.

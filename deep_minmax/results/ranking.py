@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from deep_minmax.assessment.scores import Z95, pearson
 
 if TYPE_CHECKING:
-    from deep_minmax.result import Estimate, Measured
+    from deep_minmax.results.result import Estimate, Measured
 
 
 @dataclass(frozen=True)

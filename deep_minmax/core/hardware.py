@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 CPU = torch.device("cpu")
 

@@ -27,11 +27,11 @@ from omegaconf.errors import OmegaConfBaseException
 from deep_minmax.command import arguments, folders, outcomes
 from deep_minmax.command.config import Config, checked, preset
 from deep_minmax.command.conversion import suggestion
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.names import folder_name
 from deep_minmax.estimators.settings import PRESETS
-from deep_minmax.folders import locked
-from deep_minmax.reporting.names import folder_name
 from deep_minmax.reporting.tables import printable
+from deep_minmax.runs.folders import locked
 
 CONFIGS = "deep_minmax.conf"
 LAUNCHERS = ("joblib", "submitit", "ray")

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding, silu
 
+from deep_minmax.core.randomness import derive_seed
+from deep_minmax.fitting.problem import Run
+from deep_minmax.fitting.ratio import base_density
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
 from deep_minmax.learning.networks import Stack, pair_inputs
-from deep_minmax.learning.problem import Run
-from deep_minmax.learning.ratio import base_density
 from deep_minmax.learning.sampling import LONGEST_ORDER, resample, shuffled_grid
-from deep_minmax.randomness import derive_seed
 
 MOST_ERROR = 0.12  # Above this, imagined rows are not used.
 WIDTH, DEPTH = 112, 4

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_minmax.errors import InputError
-from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.hardware import chunk_rows
+from deep_minmax.core.randomness import derive_seed
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
 from deep_minmax.learning.networks import LogRatio
 from deep_minmax.learning.objectives import flow_loss
-from deep_minmax.learning.problem import Problem
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, uniforms
-from deep_minmax.randomness import derive_seed
 
 WIDTH = 64
 BATCH = 256

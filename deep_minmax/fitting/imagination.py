@@ -15,15 +15,15 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from deep_minmax.errors import InputError
-from deep_minmax.learning.hardware import CPU
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.hardware import CPU
+from deep_minmax.core.randomness import derive_seed, seeded
+from deep_minmax.fitting.paths import Paths, World
+from deep_minmax.fitting.problem import Batch, Problem
+from deep_minmax.fitting.step_model import MOST_ERROR, WIDTH, StepModel
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, by_step
-from deep_minmax.learning.paths import Paths, World
-from deep_minmax.learning.problem import Batch, Problem
 from deep_minmax.learning.sampling import resample, shuffled_grid
-from deep_minmax.learning.step_model import MOST_ERROR, WIDTH, StepModel
-from deep_minmax.randomness import derive_seed, seeded
 
 MODEL_STEPS, TUNING_STEPS = 1.5, 0.375  # Times the `steps` that `imagine` is given.
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from deep_minmax.assessment.scores import Z95
-from deep_minmax.errors import InputError
-from deep_minmax.result import Estimate, Result, Verdict
+from deep_minmax.core.errors import InputError
+from deep_minmax.results.result import Estimate, Result, Verdict
 
 _WORST_FIRST: list[Verdict | None] = ["unsupported", None, "weak", "supported"]
 

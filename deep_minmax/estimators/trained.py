@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.estimators.minimax import Game
 from deep_minmax.estimators.settings import Minimax
+from deep_minmax.fitting.choices import mean_action
+from deep_minmax.fitting.ratio import occupancy_ratio
 from deep_minmax.learning.checkpoints import load_tensors, save_tensors
-from deep_minmax.learning.choices import mean_action
 from deep_minmax.learning.networks import Critic, LogRatio, Sign, Stack, envelope, pair_inputs, time_inputs
-from deep_minmax.learning.ratio import occupancy_ratio
 from deep_minmax.learning.units import Units, part_of
 from deep_minmax.policies.bound import bind
-from deep_minmax.randomness import derive_seed, seeded
 
 KIND, FOLDER = "game", "networks"
 

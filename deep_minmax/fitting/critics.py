@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from deep_minmax.learning.hardware import chunk_rows
+from deep_minmax.core.hardware import chunk_rows
+from deep_minmax.core.randomness import derive_seed
+from deep_minmax.fitting.problem import Batch, Fit, Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
 from deep_minmax.learning.networks import Critic
 from deep_minmax.learning.objectives import bellman_residual
-from deep_minmax.learning.problem import Batch, Fit, Problem
 from deep_minmax.learning.sampling import LONGEST_ORDER, resample, shuffled_grid, uniforms
-from deep_minmax.randomness import derive_seed
 
 BACKUPS_PER_REACH = 7  # The start's value forgets its initial guess as exp(−backups/reach).
 _STARTS_IN_READINGS = 512

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from deep_minmax.core.hardware import matmul_precision
+from deep_minmax.core.progress import Observer
+from deep_minmax.core.randomness import derive_seed
+from deep_minmax.fitting.choices import Choices
 from deep_minmax.learning.checkpoints import Checkpoint
-from deep_minmax.learning.choices import Choices
-from deep_minmax.learning.hardware import matmul_precision
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.loop import Curves, Learner, train
 from deep_minmax.learning.networks import pair_inputs
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.progress import Observer
-from deep_minmax.randomness import derive_seed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,10 @@ from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from deep_minmax.assessment.ranking import (
+from deep_minmax.assessment.scores import regret, relative_error, spearman
+from deep_minmax.core.errors import InputError
+from deep_minmax.core.files import write_atomically
+from deep_minmax.results.ranking import (
     Difference,
     Recommendation,
     Standing,
@@ -18,9 +21,6 @@ from deep_minmax.assessment.ranking import (
     interval_held,
     recommend,
 )
-from deep_minmax.assessment.scores import regret, relative_error, spearman
-from deep_minmax.errors import InputError
-from deep_minmax.files import write_atomically
 
 if TYPE_CHECKING:
     import pandas as pd

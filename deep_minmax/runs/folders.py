@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from deep_minmax.errors import InputError
+from deep_minmax.core.errors import InputError
 
 LOCK_FILE = ".lock"
 # Records of version 0.1 lack this setting. Their runs go on as they began, without imagined rows.

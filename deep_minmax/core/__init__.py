@@ -1,0 +1,1 @@
+"""What every layer needs: errors, seeds, atomic files, progress and hardware."""

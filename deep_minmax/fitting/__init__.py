@@ -1,0 +1,1 @@
+"""What estimators share: the problem that they are given, critics, ratios and exact solves."""

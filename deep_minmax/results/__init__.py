@@ -1,0 +1,1 @@
+"""Estimates and results as plain records: ranked, merged and stored."""
