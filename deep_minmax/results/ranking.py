@@ -1,17 +1,12 @@
 """Policies compared with each other, with the logging policy and with their rollouts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import TYPE_CHECKING
 
 from deep_minmax.assessment.scores import Z95, pearson
-
-if TYPE_CHECKING:
-    from deep_minmax.results.result import Estimate, Measured
+from deep_minmax.results.records import Estimate, Measured
 
 
 @dataclass(frozen=True)
