@@ -116,7 +116,7 @@ def test_a_folder_of_ones_own_experiments(configs):
         ("estimator=minmax", "Did you mean minimax?"),
         ("estimator.steps=2.5", "whole number"),
         ("estimator.batch=0", "estimator.batch"),
-        ("gamma=1", "horizon"),
+        ("gamma=1.5", "gamma"),
         ("gamma=0,99", "Add -m"),
         ("gamma=nan", "gamma must be"),
         ("gamma=${nothing}", "nothing"),

@@ -27,6 +27,13 @@ def _draw(probabilities: Array, rng: np.random.Generator) -> Array:
     return drawn
 
 
+def _leading_to(targets: Array, chain: Array) -> Array:
+    """The states from which the chain can reach one of the targets. [S] bool, [S, S] -> [S] bool."""
+    while (more := ~targets & (chain @ targets > 0)).any():
+        targets = targets | more
+    return targets
+
+
 class TabularPolicy:
     """A table of action probabilities, [S, A], as a policy. `FiniteMDP` takes either form."""
 
@@ -134,9 +141,11 @@ class FiniteMDP:
         table = self.uniform_policy().table
         while True:
             q = self.q_values(table, gamma)
-            table, before = np.eye(self.n_actions)[q.argmax(1)], (table * q).sum(1)
-            if np.allclose(q.max(1), before, rtol=1e-10, atol=1e-12):
-                return TabularPolicy(table)
+            greedy = np.eye(self.n_actions)[q.argmax(1)]
+            settled = np.isclose(q.max(1), (table * q).sum(1), rtol=1e-10, atol=1e-12, equal_nan=True)
+            if settled.all():  # Without a discount, breaking ties could close a loop that never ends.
+                return TabularPolicy(table if gamma == 1 else greedy)
+            table = np.where(settled[:, None], table, greedy)
 
     def _table(self, policy: Table) -> Array:
         table = TabularPolicy(policy).table
@@ -148,32 +157,48 @@ class FiniteMDP:
         chain: Array = np.einsum("sa,sat->st", table, self.continuation)
         return chain
 
+    def _endless(self, table: Array) -> Array:
+        """[S] bool: where an episode may go on for ever. That is an error at a start."""
+        chain = self._chain(table)
+        ends_next = self.terminal | ((table * (self.transition @ self.terminal)).sum(1) > 0)
+        endless = _leading_to(~_leading_to(ends_next, chain), chain)
+        if self.start[endless].any():
+            raise InputError(
+                "Under this policy an episode may never end, so with gamma=1 its return may have no limit. "
+                "Give a horizon, or a gamma below 1."
+            )
+        return endless
+
     def q_values(self, policy: Table, gamma: float, horizon: int | None = None) -> Array:
-        """Q^π, [S, A], with `horizon` steps to go or else for ever."""
+        """Q^π, [S, A], with `horizon` steps to go or else for ever. NaN where nothing ends the return."""
         steps_needed(gamma, horizon)
         table = self._table(policy)
         chain, paid = self._chain(table), (table * self.mean_reward).sum(1)
+        endless = self._endless(table) if gamma == 1 and horizon is None else np.zeros(self.n_states, bool)
         if horizon is None:
-            later = np.linalg.solve(np.eye(self.n_states) - gamma * chain, paid)
+            later = np.linalg.solve(np.eye(self.n_states) - gamma * chain * ~endless, paid)
         else:
             later = np.zeros(self.n_states)
             for _ in range(horizon - 1):
                 later = paid + gamma * chain @ later
-        q: Array = self.mean_reward + gamma * self.continuation @ later
-        return q
+        q = self.mean_reward + gamma * self.continuation @ later
+        return np.where(self.continuation @ endless > 0, np.nan, q)
 
     def state_values(self, policy: Table, gamma: float, horizon: int | None = None) -> Array:
         """V^π of each state, [S]."""
-        values: Array = (self._table(policy) * self.q_values(policy, gamma, horizon)).sum(1)
+        table = self._table(policy)
+        values: Array = (table * self.q_values(table, gamma, horizon)).sum(1, where=table > 0)
         return values
 
     def value(self, policy: Table, gamma: float, horizon: int | None = None) -> float:
         """V^π, averaged over the start distribution."""
-        return float(self.start @ self.state_values(policy, gamma, horizon))
+        return float((self.start * self.state_values(policy, gamma, horizon)).sum(where=self.start > 0))
 
     def occupancy(self, policy: Table, gamma: float) -> Array:
         """d^π = (1−γ)·Σ γ^t·P(s_t = s, a_t = a), [S, A]. It sums to less than 1 where episodes end."""
         steps_needed(gamma, None)
+        if gamma == 1:
+            raise InputError("The occupancy is scaled by 1 − gamma. Give a gamma below 1.")
         table = self._table(policy)
         visits = np.linalg.solve(np.eye(self.n_states) - gamma * self._chain(table).T, self.start)
         occupancy: Array = (1 - gamma) * visits[:, None] * table

@@ -28,6 +28,7 @@ from deep_minmax.simulation.placing import observe, place
 from deep_minmax.simulation.stepping import Start, stack
 
 NEGLIGIBLE_WEIGHT = 1e-4  # The share of the discount's total weight that an infinite horizon leaves out.
+LONGEST_EPISODE = 20_000  # Steps, where neither a discount nor a horizon ends the return.
 SAME_OBSERVATION = 1e-5  # Allows for logs stored as float32.
 
 
@@ -77,6 +78,11 @@ def rollout(
                 for observer in observers if finished > reported else ():
                     observer.progress("Rollouts", finished, episodes)
                 reported = finished
+            if gamma == 1 and horizon is None and not step.terminated.all():
+                raise InputError(
+                    f"An episode had not ended after {limit:,} steps, so with gamma=1 its return may have "
+                    "no limit. A time limit doesn't end it. Give a horizon, or a gamma below 1."
+                )
             done += size
             simulator.expect(steps / done * (episodes - done))
     for observer in observers:
@@ -85,12 +91,14 @@ def rollout(
 
 
 def steps_needed(gamma: float, horizon: int | None) -> int:
-    """The horizon, or the step after which the remaining discount weight is negligible."""
-    if not isinstance(gamma, Real) or not 0 <= gamma <= 1 or (gamma == 1 and horizon is None):
-        raise InputError(f"gamma is {gamma!r}. Give a number in [0, 1), or 1 together with a horizon.")
+    """The horizon, or the step that leaves a negligible discount weight, or by which episodes must end."""
+    if not isinstance(gamma, Real) or not 0 <= gamma <= 1:
+        raise InputError(f"gamma is {gamma!r}. Give a number from 0 to 1.")
     if horizon is not None:
         check_count("horizon", horizon)
         return horizon
+    if gamma == 1:
+        return LONGEST_EPISODE
     return math.ceil(math.log(NEGLIGIBLE_WEIGHT) / math.log(gamma)) if gamma else 1
 
 

@@ -86,3 +86,21 @@ def test_bad_tables_are_refused():
         chain().value(np.ones((3, 1)), 0.9)
     with pytest.raises(InputError, match="no table"):
         FiniteMDP.from_env("CartPole-v1")
+
+
+def test_an_undiscounted_value_needs_episodes_that_end():
+    # From state 0, action 0 ends with chance 1/4 and action 1 enters state 1, which never ends.
+    transition = [[[0.75, 0, 0.25], [0, 1, 0]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2]
+    mdp = FiniteMDP(transition, np.ones((3, 2)), [1, 0, 0], [False, False, True])
+    staying = np.array([[1, 0]] * 3)
+    assert mdp.value(staying, 1) == pytest.approx(4)
+    assert np.isnan(mdp.q_values(staying, 1)).tolist() == [[False, True], [True, True], [False, False]]
+    with pytest.raises(InputError, match="may never end"):
+        mdp.value(mdp.uniform_policy(), 1)
+    with pytest.raises(InputError, match="below 1"):
+        mdp.occupancy(staying, 1)
+
+
+def test_the_best_chance_of_crossing_the_frozen_lake():
+    lake = FiniteMDP.from_env("FrozenLake-v1")
+    assert lake.value(lake.optimal_policy(1), 1) == pytest.approx(14 / 17)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from deep_minmax import InputError
-from deep_minmax.simulation import episodes
+from deep_minmax.simulation import episodes, rollouts
 from deep_minmax.simulation.environments import episode_seed, reset_rows
 from deep_minmax.simulation.finite import FiniteMDP
 from deep_minmax.simulation.rollouts import CannotStartThere, rollout
@@ -48,6 +48,13 @@ def test_a_time_limit_does_not_stop_the_return_but_a_termination_does():
     assert value(2, gamma=0.9) == pytest.approx(1.9)
     assert value(None, gamma=0) == 1
     assert value(None, gamma=1, horizon=12) == 12
+
+
+def test_without_a_discount_or_a_horizon_every_episode_must_end(monkeypatch):
+    monkeypatch.setattr(rollouts, "LONGEST_EPISODE", 50)
+    assert rollout(lambda: gym.wrappers.TimeLimit(Toy(ends_at=50), 5), idle, gamma=1, episodes=3).value == 50
+    with pytest.raises(InputError, match=r"not ended after 50 steps.*horizon"):
+        rollout(lambda: Toy(ends_at=51), idle, gamma=1, episodes=3)
 
 
 def test_value_and_standard_error_are_those_of_the_reset_rows():
@@ -211,7 +218,7 @@ def test_progress_rises_to_the_total():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"gamma": 1}, "horizon"),
+        ({"gamma": 1.5}, "gamma"),
         ({"gamma": float("nan")}, "gamma"),
         ({"episodes": 0}, "episodes"),
         ({"horizon": 2.5}, "horizon"),
