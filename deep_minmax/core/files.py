@@ -2,7 +2,11 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+
+# Gives the path for a relative name, after adding that name to the list of the files that the run wrote.
+Claim = Callable[[str], Path]
 
 
 def write_atomically(path: Path, content: bytes) -> None:
