@@ -16,9 +16,10 @@ from deep_minmax.data.names import VECTORS, assign_roles
 from deep_minmax.data.ordering import put_in_order
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import discrete_space, infer_space, numeric, observation_rows
+from deep_minmax.data.saved import HEADER, read_fields
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted
-from deep_minmax.data.transitions import Origin
+from deep_minmax.data.transitions import Origin, Transitions
 
 
 def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> Steps:
@@ -161,11 +162,15 @@ class _StoredArray:
         return np.frombuffer(content, self.dtype).reshape((stop - start, *self.shape[1:]), order=order)
 
 
-def read_npz(path: Path, request: Request) -> Steps:
+def read_npz(path: Path, request: Request) -> Steps | Transitions:
     with reading(path, "an .npz archive"), zipfile.ZipFile(path) as archive, ExitStack() as files:
         arrays = {
             name.removesuffix(".npy"): _StoredArray(files.enter_context(archive.open(name)))
             for name in archive.namelist()
             if name.endswith(".npy")
         }
+        if HEADER in arrays:
+            fields = read_fields(arrays)
+            origin = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.pop("origin").items()}
+            return Transitions(**fields, origin=Origin(**origin))
         return read_arrays(arrays, request, Origin(str(path), "npz"))

@@ -40,8 +40,9 @@ def load_dataset(
         if space is not None and not isinstance(space, spaces.Space):
             raise InputError(f"{name} is a {type(space).__name__}. Give a Gymnasium space.")
     request = Request(LogOptions(**options), observation_space, action_space, encoder is not None)
+    source = source if isinstance(source, Transitions) else _read(source, request)
     if not isinstance(source, Transitions):
-        data = to_transitions(_read(source, request), request.options)
+        data = to_transitions(source, request.options)
     elif request == Request(LogOptions(), None, None, request.has_encoder):
         data = source
     else:
@@ -56,7 +57,7 @@ def _is_a(source: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
 
 
-def _read(source: Any, request: Request) -> Steps:
+def _read(source: Any, request: Request) -> Steps | Transitions:
     # Each reader is imported when it is needed, because their libraries are slow to import.
     if isinstance(source, Mapping):
         return read_arrays(source, request, Origin())
@@ -86,7 +87,7 @@ def _read(source: Any, request: Request) -> Steps:
     return _read_file(path, request)
 
 
-def _read_file(path: Path, request: Request) -> Steps:
+def _read_file(path: Path, request: Request) -> Steps | Transitions:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq") or (path.is_dir() and any(path.glob("*.parquet"))):
         from deep_minmax.data.tables import read_parquet

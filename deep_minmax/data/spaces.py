@@ -62,3 +62,37 @@ def unflatten(space: Space, rows: torch.Tensor, dtype: torch.dtype = torch.float
         return dict(zip(space.keys(), parts, strict=True)) if isinstance(space, spaces.Dict) else tuple(parts)
     is_categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
     return rows.reshape(len(rows), *(space.shape or ())).to(torch.int64 if is_categorical else dtype)
+
+
+def described_space(space: Space) -> dict[str, Any]:
+    """A space as JSON can hold it."""
+    if isinstance(space, spaces.Dict):
+        return {"keys": list(space.keys()), "parts": [described_space(part) for part in space.values()]}
+    if isinstance(space, spaces.Tuple):
+        return {"parts": [described_space(part) for part in space]}
+    if isinstance(space, spaces.Discrete):
+        return {"n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, spaces.MultiBinary):
+        return {"bits": np.asarray(space.n).tolist()}
+    assert isinstance(space, spaces.Box)
+    # An image's bounds are the same for every pixel.
+    low, high = (end.flat[0] if (end == end.flat[0]).all() else end for end in (space.low, space.high))
+    return {"low": low.tolist(), "high": high.tolist(), "shape": list(space.shape), "dtype": str(space.dtype)}
+
+
+def space_from_described(described: dict[str, Any]) -> Any:
+    if "parts" in described:
+        parts = [space_from_described(part) for part in described["parts"]]
+        keys = described.get("keys")
+        return spaces.Tuple(parts) if keys is None else spaces.Dict(list(zip(keys, parts, strict=True)))
+    if "n" in described:
+        return spaces.Discrete(described["n"], start=described["start"])
+    if "nvec" in described:
+        return spaces.MultiDiscrete(described["nvec"], start=described["start"])
+    if "bits" in described:
+        return spaces.MultiBinary(described["bits"])
+    dtype = described.get("dtype", "float32")
+    low, high = (np.full(described["shape"], described[end], dtype) for end in ("low", "high"))
+    return spaces.Box(low, high, dtype=dtype)

@@ -1,13 +1,22 @@
 """The checked transitions that every reader ends in."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 import torch
 from gymnasium import spaces
 
+from deep_minmax.core.errors import InputError
+from deep_minmax.data.extra import Extra
+from deep_minmax.data.rows import blocks
+from deep_minmax.data.saved import PER_TRANSITION, write_fields
 from deep_minmax.data.spaces import Array, Space, categories, unflatten
+from deep_minmax.data.table import Table
 
 _ENCODED_VALUES = 2**23  # An encoder gets at most this many values at once.
 
@@ -40,6 +49,9 @@ class Transitions:
     encoder: Callable[[Any], torch.Tensor] | None = None
     origin: Origin = Origin()
     notes: list[str] = field(default_factory=list)  # What was dropped or inferred, with counts.
+    table: Table | None = None  # The names and labels of a log that has named columns.
+    extra: Extra = field(default_factory=Extra)  # The log's other columns.
+    one_step: bool = False  # The log has single decisions, and says nothing of episodes.
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -56,6 +68,61 @@ class Transitions:
         """The episodes' first observations. [S, D]."""
         first: Array = self.obs[self.step == 0]
         return first
+
+    def frame(self, rows: Array) -> pd.DataFrame:
+        """[B, D] observations as the log wrote them, or as obs_0, obs_1, ... where it has no names."""
+        if self.table is not None:
+            return self.table.frame(rows)
+        frame = pd.DataFrame(np.array(rows)).add_prefix("obs_")
+        return frame.astype({f"obs_{column}": int for column, _, _ in categories(self.observation_space)})
+
+    def action_label(self, index: int) -> str:
+        """What the log calls a discrete action. The first has index 0, whatever number the log gives it."""
+        if self.table is not None and self.table.action_labels is not None:
+            return str(self.table.action_labels[index])
+        return str(index + getattr(self.action_space, "start", 0))
+
+    def select(self, episode_mask: Array) -> Self:
+        """The episodes where this [n_episodes] mask is true, numbered from 0 again."""
+        mask = np.asarray(episode_mask)
+        if mask.dtype != bool or mask.shape != (self.n_episodes,) or not mask.any():
+            raise InputError(f"Select with {self.n_episodes:,} booleans, one an episode, not all false.")
+        kept = mask[self.episode]
+        arrays = {name: rows[kept] for name in PER_TRANSITION if (rows := getattr(self, name)) is not None}
+        arrays["episode"] = (np.cumsum(mask) - 1)[arrays["episode"]]
+        seeds = self.origin.episode_seeds
+        return replace(
+            self,
+            **arrays,
+            extra=self.extra.select(kept),
+            origin=replace(self.origin, episode_seeds=seeds and tuple(seeds[i] for i in mask.nonzero()[0])),
+            notes=[*self.notes, f"These are {mask.sum():,} of that log's {self.n_episodes:,} episodes."],
+        )
+
+    def split(self, share: float, seed: int = 0) -> tuple[Self, Self]:
+        """A random `share` of the episodes, and the rest: one part to fit a policy, one to evaluate it."""
+        count = round(share * self.n_episodes) if 0 < share < 1 else 0
+        if not 0 < count < self.n_episodes:
+            raise InputError(
+                f"A share of {share} of {self.n_episodes:,} episodes leaves one part empty. "
+                "Give a share between 0 and 1, such as 0.5, and a log of two episodes or more."
+            )
+        first = np.random.default_rng(seed).permutation(self.n_episodes) < count
+        return self.select(first), self.select(~first)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an .npz that `load_dataset` reads back with no options. An encoder isn't saved."""
+        write_fields(Path(path).expanduser(), vars(self) | {"origin": asdict(self.origin)})
+
+    def episode_digests(self) -> Array:
+        """[n_episodes] uint64: a hash of each episode's observations, actions and rewards."""
+        parts = [values.reshape(len(self), -1) for values in (self.step, self.reward, self.action, self.obs)]
+        weights = _scrambled(np.arange(1, 1 + sum(part.shape[1] for part in parts), dtype=np.uint64)) | 1
+        hashes = np.empty(len(self), np.uint64)
+        for block in blocks(self.obs):
+            bits = np.hstack([part[block] for part in parts], dtype=np.float32).view(np.uint32)
+            hashes[block] = _scrambled(bits @ weights)
+        return np.add.reduceat(hashes, np.flatnonzero(np.diff(self.episode, prepend=-1)))
 
     def features(self, rows: Array) -> torch.Tensor:
         """What the networks see of observations, before scaling. [B, D] -> [B, F] float64."""
@@ -78,3 +145,11 @@ class Transitions:
         batch = unflatten(self.observation_space, torch.tensor(rows, device=like.device), like.dtype)
         features = torch.as_tensor(self.encoder(batch))
         return features.unsqueeze(-1).flatten(1).cpu().double()
+
+
+def _scrambled(values: Array) -> Array:
+    """The last stage of SplitMix64. Digests are stored, so they can't rest on a library's choice of hash."""
+    values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
+    values = (values ^ values >> 27) * 0x94D049BB133111EB
+    scrambled: Array = values ^ values >> 31
+    return scrambled
