@@ -10,9 +10,9 @@ from gymnasium import spaces
 from torch import nn
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.core.pickles import as_array, read_pickle
 from deep_minmax.policies.networks import MAX_WEIGHT_BYTES, Actor, AsFloat, Scale, activated, linear
 from deep_minmax.policies.options import PolicyOptions
-from deep_minmax.policies.pickles import as_array, read_pickle
 
 FIRST_WEIGHT = "fc0/weight"
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}

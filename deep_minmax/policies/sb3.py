@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.core.pickles import as_array, read_pickle
 from deep_minmax.data.spaces import Array, Space, width
 from deep_minmax.policies.choices import ActionSpace
 from deep_minmax.policies.networks import MAX_WEIGHT_BYTES, Actor, Scale, activated, linear
 from deep_minmax.policies.noise import Policy, with_noise
 from deep_minmax.policies.options import PolicyOptions
-from deep_minmax.policies.pickles import as_array, read_pickle
 from deep_minmax.policies.vecnormalize import FIX, Statistics, Traces, as_observation, find_statistics
 
 

@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.core.pickles import Inert, as_array, read_pickle
 from deep_minmax.data.spaces import Array, Space, flatten, leaves
 from deep_minmax.policies.options import NO_STATISTICS
-from deep_minmax.policies.pickles import Inert, as_array, read_pickle
 
 FIX = (
     "Give vecnormalize=<the file that VecNormalize.save wrote>, "

@@ -6,8 +6,7 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-
-from deep_minmax.data.spaces import Array
+from numpy.typing import NDArray
 
 
 class Inert:
@@ -46,7 +45,7 @@ def read_pickle(content: bytes) -> Any:
     return _Reader(io.BytesIO(content), encoding="latin1").load()
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Any) -> NDArray[Any]:
     """The array or number that a value from `read_pickle` stands for."""
     if isinstance(value, int | float):
         return np.asarray(value)
