@@ -14,7 +14,7 @@ _HOMES = {
     "with_noise": "policies.noise",
     "clone_logging_policy": "policies.cloning",
     "load_networks": "estimators.trained",
-    "fitted_q_iteration": "estimators.fqi",
+    "fitted_q_iteration": "optimization",
     "FiniteMDP": "simulation.finite",
     "merge": "results.merging",
     **dict.fromkeys(["Minimax", "FQE", "Residual", "Kernel", "Linear", "Lagrangian"], "estimators.settings"),

@@ -1,9 +1,10 @@
 """`evaluate`: from a log and policies to a Result."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from numbers import Integral
 from pathlib import Path
@@ -22,7 +23,7 @@ from deep_minmax.data.summary import summarize
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.estimation import estimate_all, group_size, storage_for
 from deep_minmax.estimators.catalog import Estimators, check_log, named_estimators
-from deep_minmax.estimators.settings import Minimax, on_the_log_alone
+from deep_minmax.estimators.settings import PRESETS, Minimax
 from deep_minmax.fitting.problem import Run
 from deep_minmax.learning.log import Log
 from deep_minmax.policies.bound import BoundPolicy, bind
@@ -30,8 +31,10 @@ from deep_minmax.policies.cloning import clone_logging_policy
 from deep_minmax.policies.load import load_policies
 from deep_minmax.results.ranking import interval_held, number
 from deep_minmax.results.result import Estimate, Measured, Result
-from deep_minmax.runs.resuming import claimed, fingerprints, predates_imagining
-from deep_minmax.simulation.environments import EnvSource, NoSimulator, reset_rows, simulator_for
+from deep_minmax.runs import inputs
+from deep_minmax.runs.folders import RunFolder, checkpoint_folder
+from deep_minmax.runs.identity import Identity
+from deep_minmax.simulation.environments import EnvSource, reset_rows, simulator_for
 from deep_minmax.simulation.replay import disagreement
 from deep_minmax.simulation.rollouts import CannotStartThere, checked_starts, rollout, steps_needed
 
@@ -54,7 +57,7 @@ def evaluate(
     self_check: bool = False,
     device: str | torch.device = defaults.DEVICE,
     reduced_precision: bool = True,
-    checkpoints: str | Path | None = None,
+    checkpoints: str | Path | RunFolder | None = None,
     observers: Iterable[Observer] = (),
 ) -> Result:
     """Estimate each policy's discounted return from a log.
@@ -88,43 +91,51 @@ def evaluate(
     if rollouts or env is not None or kind == "env":
         try:
             simulator = simulator_for(data, env)
-        except NoSimulator as error:
-            if kind == "env":
-                raise
+        except (Exception, SystemExit) as error:
+            # An `env` that the user named is refused here, while there is nothing to lose yet.
+            if kind == "env" or env is not None:
+                cause = error if isinstance(error, InputError) else f"The environment raised {error!r}."
+                raise InputError(str(cause)) from error
             notes.append(f"There are no rollouts to compare with. {error}")
-    first = _start_rows(data, starts, simulator, seed)
+    first = start_rows(data, starts, simulator, seed)
     log = Log.build(data, first, gamma, horizon, storage_for(data, where))
     for settings in chosen.values():
         check_log(settings, log)
 
-    folder = None if checkpoints is None else Path(checkpoints).expanduser()
-    judge = Minimax()
-    if folder and predates_imagining(folder):
-        chosen, judge = (
-            {name: on_the_log_alone(each) for name, each in chosen.items()},
-            on_the_log_alone(judge),
-        )
     config: dict[str, Any] = {
         "gamma": gamma,
         "horizon": horizon,
         "seed": seed,
         "starts": kind,
         "intervals": intervals,
+        "self_check": self_check,
     }
     config["estimators"] = {name: asdict(settings) for name, settings in chosen.items()}
     trained = bound + ([_bound(data, clone_logging_policy(data, seed, gamma), CLONE)] if self_check else [])
-    inputs = fingerprints(data, trained, first if kind == "given" else None, summary["fingerprint"])
-    fitting = group_size(log, where)
-    with claimed(folder, config, inputs, fitting) if folder else nullcontext(fitting) as size:
-        run = Run(seed, where, reduced_precision, folder, observers)
-        estimates = estimate_all(
-            log, trained, chosen, run, size=size, judge=judge if intervals else None, starts=kind
+    if isinstance(checkpoints, RunFolder):
+        identity = checkpoints.identity
+    else:
+        files = inputs.of_files(env, policies=policies) if checkpoints else {}
+        identity = Identity(
+            config | {"the order of the policies": [f"the policy {policy.name}" for policy in bound]},
+            inputs.of_log(data, summary["fingerprint"]),
+            inputs.of_policies(data, bound, kind, first) | files,
+            defaults={"estimators": {name: asdict(settings) for name, settings in PRESETS.items()}},
+            as_in_0_2=partial(inputs.as_in_0_2, data, bound),
         )
+    with checkpoint_folder(checkpoints, identity) as folder:
+        size = folder.remembered("group_size", group_size(log, where)) if folder else group_size(log, where)
+        run = Run(seed, where, reduced_precision, folder.claim_checkpoint if folder else None, observers)
+        estimates = estimate_all(
+            log, trained, chosen, run, size=size, judge=Minimax() if intervals else None, starts=kind
+        )
+        notes += folder.notes if folder else []
     del log
 
     measured: dict[str, Measured] = {}
     if rollouts and simulator is not None:
-        notes += filter(None, [disagreement(data, simulator)])
+        with _noting("Replaying the log in the simulator failed.", notes):
+            notes += filter(None, [disagreement(data, simulator)])
         begin = {"starts": first, "reset_seeds": data.origin.episode_seeds if kind == "log" else None}
         options = {
             "gamma": gamma,
@@ -148,7 +159,7 @@ def evaluate(
         reference_scores=data.origin.reference_scores,
         log=summary,
         notes=notes + _self_check_notes(check, logged),
-        config=config | {"inputs": inputs},
+        config=config | {"inputs": identity.inputs},
         versions=_versions(),
     )
 
@@ -157,7 +168,7 @@ def _bound(data: Transitions, policy: Any, name: str) -> BoundPolicy:
     return replace(bind(policy, data.observation_space, data.action_space, data.obs, name), name=name)
 
 
-def _start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed: int) -> Array:
+def start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed: int) -> Array:
     if not isinstance(starts, str):
         return checked_starts(starts, data.observation_space)
     if starts == "env" and simulator is not None:
@@ -177,10 +188,9 @@ def _roll_out(
     kind: str,
     notes: list[str],
 ) -> dict[str, Measured]:
-    """A rollout that fails leaves a note: the estimates are worth keeping without it."""
     measured = {}
     for policy in policies:
-        try:
+        with _noting(f"The rollouts of {policy.name} failed.", notes):
             try:
                 measured[policy.name] = rollout(simulator, policy, **options, **begin)
             except CannotStartThere as error:
@@ -192,9 +202,16 @@ def _roll_out(
                 )
                 begin = {}
                 measured[policy.name] = rollout(simulator, policy, **options)
-        except InputError as error:
-            notes.append(f"The rollouts of {policy.name} failed. {error}")
     return measured
+
+
+@contextmanager
+def _noting(failure: str, notes: list[str]) -> Iterator[None]:
+    """Whatever a simulator raises becomes a note: the estimates are worth keeping without it."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        notes.append(f"{failure} {error if isinstance(error, InputError) else repr(error)}")
 
 
 def _self_check_notes(check: Estimate | None, logged: Measured | None) -> list[str]:

@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -132,23 +131,6 @@ def test_a_run_stored_in_format_1_still_opens():
     assert dm.load_policy(STORED_RUN / "greedy.safetensors")(torch.zeros(1, 1)).item() == pytest.approx(
         0.8551, abs=1e-4
     )
-
-
-def test_a_run_interrupted_in_version_0_1_goes_on_as_it_began(drift, tmp_path, interrupter):
-    shutil.copytree(STORED_RUN / "unfinished", tmp_path, dirs_exist_ok=True)
-    settings, watcher = (
-        dm.Minimax(steps=100, width=8, adversary_width=4, envelope_share=0.0),
-        interrupter(None, None),
-    )
-    options = {"gamma": 0.8, "estimators": [settings], "intervals": False, "checkpoints": tmp_path}
-    result = dm.evaluate(drift, constant(0.5), observers=[watcher], **options)
-    assert [seen for seen in watcher.seen if seen[0] in ("model", "critic")] == [
-        ("critic", 75),
-        ("critic", 100),
-    ]
-    assert result.estimate().value == pytest.approx(1.393, abs=0.005)  # What that version gave, unbroken.
-    with pytest.raises(dm.InputError, match="gamma was"):
-        dm.evaluate(drift, constant(0.5), **options | {"gamma": 0.7})
 
 
 def test_a_public_minari_log_evaluates(shared):

@@ -54,3 +54,19 @@ def test_a_failed_seed_is_counted_and_weakens_the_verdict():
 def test_runs_that_answer_different_questions_are_refused(fields, message):
     with pytest.raises(InputError, match=message):
         merge([result(estimate("a", 1.0)), result(estimate("a", 2.0), **fields)])
+
+
+def test_namesakes_are_told_apart_by_their_actions_and_settings():
+    def run(seed, actions, steps):
+        config = {"inputs": {"the policy a": actions}, "estimators": {"minimax": {"steps": steps}}}
+        return result(
+            estimate("a", float(seed), seed=seed), rollouts={"a": Measured(seed, 0, 1)}, config=config
+        )
+
+    merged = merge([run(0, "left", 5), run(1, "right", 5), run(4, "left", 5), run(7, "left", 9)])
+    assert [(e.policy, e.estimator, e.value) for e in merged.estimates] == [
+        ("a (#1)", "minimax (steps=5)", 2),
+        ("a (#2)", "minimax (steps=5)", 1),
+        ("a (#1)", "minimax (steps=9)", 7),
+    ]
+    assert merged.rollouts["a (#2)"].value == 1

@@ -31,7 +31,6 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.core.names import folder_name
 from deep_minmax.estimators.settings import PRESETS
 from deep_minmax.reporting.tables import printable
-from deep_minmax.runs.folders import locked
 
 CONFIGS = "deep_minmax.conf"
 LAUNCHERS = ("joblib", "submitit", "ray")
@@ -176,11 +175,7 @@ def _sweep(hydra: Hydra, args: Namespace) -> int:
         raise InputError("out names the whole sweep's folder, so it must be the same for every job.")
 
     first = configs[0]
-    identity = [config.plain() | {"overwrite": False} for config in configs]
-    wanted = Path(first.out).expanduser() if first.out else folders.default_folder("sweep", identity)
-    with locked(wanted, or_next=not first.out) as folder:
-        if not (folder / folders.SWEEP_FILE).exists():
-            folders.refuse_foreign_files(folder)
+    with folders.sweep_folder(configs, args.overrides) as folder:
         place = [f"hydra.sweep.dir={arguments.quoted(str(folder.absolute()))}", "hydra.sweep.subdir=."]
         task = partial(_sweep_job, swept, os.getcwd())
         try:

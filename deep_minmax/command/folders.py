@@ -1,81 +1,101 @@
-"""Run folders: one writer at a time, resumed by the same command, and never overwritten by another."""
+"""The command's folders: resumed by the same command, and never overwritten by another."""
 
 import json
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from deep_minmax.command.config import Config
+from deep_minmax.command.config import Config, preset
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.files import write_atomically
 from deep_minmax.core.names import digest, folder_name
 from deep_minmax.results.result import RESULT_FILE
-from deep_minmax.runs.folders import differences, flattened, locked
+from deep_minmax.runs.folders import RunFolder, locked, read_record
+from deep_minmax.runs.identity import Identity
 
 RUNS = Path("runs")
 RECORD_FILE, CONFIG_FILE, SWEEP_FILE = ".run.json", "config.yaml", "multirun.yaml"
-CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
+CHECKPOINTS, EVENTS, REPORT_FILE = "checkpoints", "tensorboard", "report.html"
 POLICY_FILE, ROLLOUTS_FILE, SUMMARY_FILE = "policy.safetensors", "rollouts.json", "summary.json"
 ANSWERS = (RESULT_FILE, POLICY_FILE, ROLLOUTS_FILE)
-OUTPUTS = (*ANSWERS, CHECKPOINTS, SUMMARY_FILE, "report.html", EVENTS, CONFIG_FILE)
-_NOT_COMPARED = ("out", "overwrite", "device")  # A run may move to another machine.
+OUTPUTS = {
+    "evaluate": (RESULT_FILE, REPORT_FILE, CHECKPOINTS, EVENTS),
+    "fqi": (POLICY_FILE, CHECKPOINTS, EVENTS),
+    "rollout": (ROLLOUTS_FILE,),
+    "inspect": (SUMMARY_FILE,),
+}
+_NOT_COMPARED = ("out", "overwrite", "device", "cache")  # A run may move to another machine.
 
 
-def default_folder(name: str, identity: object) -> Path:
-    """The same for the same work, so that a command without `out` resumes too."""
-    return RUNS / f"{folder_name(Path(name).stem or 'run')}-{digest(json.dumps(identity, sort_keys=True))}"
+def compared_settings(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.plain().items() if key not in _NOT_COMPARED}
 
 
 @contextmanager
-def run_folder(config: Config, inputs: Mapping[str, str]) -> Iterator[Path]:
-    """The folder for this run, with whatever it has already done. `inputs` has the files' fingerprints."""
-    settings = {key: value for key, value in config.plain().items() if key not in _NOT_COMPARED}
-    record = {"settings": dict(flattened(settings)), "inputs": dict(inputs)}
-    wanted = (
-        Path(config.out).expanduser() if config.out else default_folder(config.dataset or config.job, record)
-    )
-    with locked(wanted, or_next=not config.out) as folder:
-        _prepare(folder, record, config.overwrite)
-        # Without out and overwrite, rerunning this file can't replace the run that it came from.
-        stored = config.plain() | {"out": None, "overwrite": False}
-        text = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
-        write_atomically(folder / CONFIG_FILE, text.encode())
+def run_folder(config: Config, inputs: Identity) -> Iterator[RunFolder]:
+    """The folder for this run, with whatever it has already done. `inputs` has the fingerprints."""
+    defaults = Config(preset=config.preset, estimator=preset(config.preset))
+    identity = replace(inputs, settings=compared_settings(config), defaults=compared_settings(defaults))
+    wanted = Path(config.out).expanduser() if config.out else _default_folder(config, identity)
+    with locked(wanted, or_next=not config.out) as path:
+        if (path / SWEEP_FILE).exists():
+            raise InputError(f"{path} holds a sweep. Choose another out, or add -m to continue the sweep.")
+        folder = RunFolder(path / RECORD_FILE, identity, f"{CHECKPOINTS}/")
+        advice = "Choose another out, or add overwrite=true to discard that run."
+        folder.open((*OUTPUTS[config.job], CONFIG_FILE), ANSWERS, config.overwrite, advice)
+        if not folder.holds(CONFIG_FILE):
+            # Without out and overwrite, rerunning this file can't replace the run that it came from.
+            stored = config.plain() | {"out": None, "overwrite": False}
+            text = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+            write_atomically(folder.claim(CONFIG_FILE), text.encode())
         yield folder
 
 
-def refuse_foreign_files(folder: Path) -> None:
+def _default_folder(config: Config, identity: Identity) -> Path:
+    """The same for the same work, so that a command without `out` resumes too."""
+    name = folder_name(Path(config.dataset or config.job).stem or "run")
+    folder = RUNS / f"{name}-{digest(json.dumps(identity.record(), sort_keys=True))}"
+    # Another machine or release gives the same work another hash.
+    for record in [] if folder.exists() else sorted(RUNS.glob(f"{name}-{'[0-9a-f]' * 8}/{RECORD_FILE}")):
+        with suppress(InputError, OSError):
+            if next(identity.differences(read_record(record)), None) is None:
+                return record.parent
+    return folder
+
+
+@contextmanager
+def sweep_folder(configs: list[Config], overrides: list[str]) -> Iterator[Path]:
+    """The folder that holds a sweep's runs, each of which checks its own identity."""
+    out, work = configs[0].out, json.dumps(list(map(compared_settings, configs)), sort_keys=True)
+    earlier = (path for path in sorted(RUNS.glob(f"sweep-{'[0-9a-f]' * 8}")) if _swept(path) == overrides)
+    wanted = Path(out).expanduser() if out else RUNS / f"sweep-{digest(work)}"
+    if not out and not wanted.exists():
+        wanted = next((path for path in earlier if _is_of_0_2(path)), wanted)
+    with locked(wanted, or_next=not out) as folder:
+        if _swept(folder) is None:
+            refuse_foreign_files(folder, SWEEP_FILE, RECORD_FILE, RESULT_FILE, REPORT_FILE)
+        yield folder
+
+
+def _swept(folder: Path) -> list[str] | None:
+    """The overrides of this program's sweep in `folder`. Other programs' Hydra writes that file too."""
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        hydra = yaml.safe_load((folder / SWEEP_FILE).read_bytes())["hydra"]
+        return list(hydra["overrides"]["task"]) if hydra["job"]["name"] == "deep-minmax" else None
+    return None
+
+
+def _is_of_0_2(sweep: Path) -> bool:
+    with suppress(InputError, OSError):
+        return any(read_record(record).get("rounded") for record in sweep.glob(f"*/{RECORD_FILE}"))
+    return False
+
+
+def refuse_foreign_files(folder: Path, *names: str) -> None:
     """Outputs take fixed names, which must not replace files that something else put there."""
-    if found := [name for name in OUTPUTS if (folder / name).exists()]:
+    if found := [name for name in names if (folder / name).exists()]:
         raise InputError(f"{folder} already holds {found[0]}, from other work. Choose another out.")
-
-
-def _prepare(folder: Path, record: dict[str, Any], overwrite: bool) -> None:
-    if (folder / SWEEP_FILE).exists():
-        raise InputError(f"{folder} holds a sweep. Choose another out, or add -m to continue the sweep.")
-    if not (folder / RECORD_FILE).exists():
-        refuse_foreign_files(folder)
-    else:
-        changes = list(differences(folder / RECORD_FILE, record))
-        finished = any((folder / name).exists() for name in ANSWERS)
-        # A run that was refused before it trained has nothing to lose, so its correction may take the folder.
-        untouched = not finished and not any((folder / CHECKPOINTS).rglob("*.safetensors"))
-        if untouched or (overwrite and (finished or changes)):
-            _clear(folder)
-        elif changes:
-            raise InputError(
-                f"{folder} holds another run: {'; '.join(changes[:4])}. "
-                "Choose another out, or add overwrite=true to discard that run."
-            )
-    write_atomically(folder / RECORD_FILE, json.dumps(record).encode())
-
-
-def _clear(folder: Path) -> None:
-    # The answers go last: until then, an interrupted clearing still counts as the old, finished run.
-    for path in (folder / name for name in reversed(OUTPUTS)):
-        if path.is_dir():
-            shutil.rmtree(path)
-        path.unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """The log, policies and start states that a config names, and their fingerprints."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.policies.bound import bind
+from deep_minmax.policies.bound import BoundPolicy, bind
 from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.user_code import load_object
-from deep_minmax.runs import resuming
+from deep_minmax.runs import inputs
+from deep_minmax.runs.identity import Identity
+from deep_minmax.simulation.environments import simulator_for
 
 
 def log(config: Config) -> Transitions:
@@ -47,11 +50,28 @@ def starts(config: Config) -> str | Array:
         ) from error
 
 
-def fingerprints(data: Transitions, named: Mapping[str, Any], first: str | Array = "log") -> dict[str, str]:
-    """Of the log, the policies, and the starts if they come from a file."""
+def bound(data: Transitions, named: Mapping[str, Any]) -> dict[str, BoundPolicy]:
     spaces = data.observation_space, data.action_space
-    bound = [bind(policy, *spaces, data.obs, name) for name, policy in named.items()]
-    return resuming.fingerprints(data, bound, None if isinstance(first, str) else first)
+    return {name: replace(bind(each, *spaces, data.obs, name), name=name) for name, each in named.items()}
+
+
+def identity(config: Config, data: Transitions | None = None, named: Iterable[BoundPolicy] = ()) -> Identity:
+    """The fingerprints of what the config names. `folders.run_folder` adds the settings."""
+    files = inputs.of_files(
+        [config.dataset, config.env, config.encoder, config.starts, config.policy_options.vecnormalize],
+        policies=config.policy,
+    )
+    if data is None:
+        return Identity({}, rest=files)
+    acting, kind, first = list(named), "log", None
+    if acting and config.starts != "log":
+        from deep_minmax.evaluation import start_rows
+
+        kind = "env" if config.starts == "env" else "given"
+        simulator = simulator_for(data, env(config)) if kind == "env" else None
+        first = start_rows(data, starts(config), simulator, config.seed)
+    rest = inputs.of_policies(data, acting, kind, first) | files
+    return Identity({}, inputs.of_log(data), rest, as_in_0_2=partial(inputs.as_in_0_2, data, acting))
 
 
 def _imported(key: str, source: str) -> Any:

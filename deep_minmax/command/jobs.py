@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deep_minmax.command import folders
 from deep_minmax.command.config import Config
@@ -11,6 +11,10 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.core.files import write_atomically
 from deep_minmax.reporting import terminal
 from deep_minmax.results.result import RESULT_FILE, Result, to_json
+from deep_minmax.runs.folders import RunFolder
+
+if TYPE_CHECKING:
+    from deep_minmax.reporting.tensorboard import TensorBoard
 
 
 def run(config: Config) -> int:
@@ -22,21 +26,20 @@ def run(config: Config) -> int:
 def evaluate(config: Config) -> int | None:
     from deep_minmax import evaluation
     from deep_minmax.command import inputs
-    from deep_minmax.reporting.html import REPORT_FILE, write_report
-    from deep_minmax.reporting.tensorboard import TensorBoard
+    from deep_minmax.reporting.html import write_report
 
     data, starts = inputs.log(config), inputs.starts(config)
-    policies = inputs.policies(config, data)
-    fingerprints = inputs.fingerprints(data, policies, starts)
-    with folders.run_folder(config, fingerprints) as folder:
-        if (folder / RESULT_FILE).exists():
-            terminal.say(f"{folder} is already finished. Add overwrite=true to run it afresh.", error=True)
-            result = Result.load(folder)
+    policies, env = inputs.bound(data, inputs.policies(config, data)), inputs.env(config)
+    with folders.run_folder(config, inputs.identity(config, data, policies.values())) as folder:
+        path = folder.path
+        if folder.holds(RESULT_FILE):
+            terminal.say(f"{path} is already finished. Add overwrite=true to run it afresh.", error=True)
+            result = Result.load(path)
         else:
             terminal.say(
-                f"{len(data):,} transitions in {data.n_episodes:,} episodes. Writing to {folder}", error=True
+                f"{len(data):,} transitions in {data.n_episodes:,} episodes. Writing to {path}", error=True
             )
-            board = TensorBoard(folder / folders.EVENTS)
+            board = _board(folder)
             with terminal.ProgressBar() as bar:
                 result = evaluation.evaluate(
                     data,
@@ -45,21 +48,22 @@ def evaluate(config: Config) -> int | None:
                     estimators=config.estimators,
                     rollouts=config.rollouts,
                     seed=config.seed,
-                    env=inputs.env(config),
+                    env=env,
                     starts=starts,
                     horizon=config.horizon,
                     intervals=config.intervals,
                     self_check=config.self_check,
                     device=config.device,
                     reduced_precision=config.reduced_precision,
-                    checkpoints=folder / folders.CHECKPOINTS,
+                    checkpoints=folder,
                     observers=(bar, board),
                 )
             result = replace(result, config=result.config | {"command": config.plain()})
             board.finish(result)
-            result.save(folder / RESULT_FILE)  # This marks the run as finished.
-        terminal.print_result(result)
-        terminal.say(f"\nReport: {write_report(result, folder / REPORT_FILE)}")
+            result.save(folder.claim(RESULT_FILE))  # This marks the run as finished.
+        page = write_report(result, folder.claim(folders.REPORT_FILE))  # First, as a pipe may be closed.
+    terminal.print_result(result)
+    terminal.say(f"\nReport: {page}")
     return FAILED if any(estimate.failed for estimate in result.estimates) else None
 
 
@@ -121,18 +125,19 @@ def rollout(config: Config) -> int | None:
     terminal.print_rollouts(measured)
     for name, failure in failures:
         terminal.say(f"{name} failed: {failure}", error=True)
-    _keep(config, folders.ROLLOUTS_FILE, measured)
+    kept = ("value", "standard_error", "episodes")
+    plain = {name: {key: getattr(each, key) for key in kept} for name, each in measured.items()}
+    _keep(config, folders.ROLLOUTS_FILE, plain)
     return FAILED if failures else None
 
 
 def fqi(config: Config) -> None:
     from deep_minmax.command import inputs
-    from deep_minmax.estimators.fqi import fitted_q_iteration
-    from deep_minmax.reporting.tensorboard import TensorBoard
+    from deep_minmax.optimization import fitted_q_iteration
 
     data = inputs.log(config)
-    with folders.run_folder(config, inputs.fingerprints(data, {})) as folder:
-        file = folder / folders.POLICY_FILE
+    with folders.run_folder(config, inputs.identity(config, data)) as folder:
+        file = folder.claim(folders.POLICY_FILE)
         if not file.exists():
             with terminal.ProgressBar() as bar:
                 fitted_q_iteration(
@@ -142,8 +147,8 @@ def fqi(config: Config) -> None:
                     settings=config.fqi,
                     seed=config.seed,
                     device=config.device,
-                    checkpoints=folder / folders.CHECKPOINTS,
-                    observers=(bar, TensorBoard(folder / folders.EVENTS)),
+                    checkpoints=folder,
+                    observers=(bar, _board(folder)),
                 )
     terminal.say(f"The greedy policy is in {file}. Evaluate it before you trust it.")
 
@@ -154,8 +159,16 @@ def report(config: Config) -> None:
     sweeps.report(config.runs, config.out)
 
 
+def _board(folder: RunFolder) -> "TensorBoard":
+    from deep_minmax.reporting.tensorboard import TensorBoard
+
+    return TensorBoard(folder.path / folders.EVENTS, lambda name: folder.claim(f"{folders.EVENTS}/{name}"))
+
+
 def _keep(config: Config, name: str, values: object) -> None:
     """Jobs that only print also write their numbers when they are given a folder."""
+    from deep_minmax.command import inputs
+
     if config.out:
-        with folders.run_folder(config, {}) as folder:
-            write_atomically(folder / name, json.dumps(to_json(values), indent=1).encode())
+        with folders.run_folder(config, inputs.identity(config)) as folder:
+            write_atomically(folder.claim(name), json.dumps(to_json(values), indent=1).encode())

@@ -8,10 +8,39 @@ from deep_minmax.core.errors import InputError
 # A JSON file's content, or a safetensors file's header, with its arrays by name under "tensors".
 Stored = dict[str, Any]
 
+# A clone follows from the log and the seed, and each release fits it in its own way.
+CLONES = ("the policy clone", "the policy the cloned logging policy")
+_DEFAULTS_OF_0_2 = {
+    **{"batch": 256, "width": 128, "learning_rate": 4e-3, "weight_bound": 100, "adversary_width": 32},
+    **{"envelope_share": 0.8, "imagined_share": 0.8, "bandwidth": 0.5, "features": 256, "candidates": 16},
+    **{"members": 2, "episodes": 1024, "weight_penalty": 1, "critic_penalty": 0, "encoding": "utf-8-sig"},
+    **dict.fromkeys(["policy_inputs", "adversary", "damped", "exact_solve", "use_reward"], True),
+    **dict.fromkeys(["done", "jumps", "action_kind", "observation_kind"], "auto"),
+}
+
+
+def _identity_of_0_2(stored: Stored) -> Stored:
+    """Mark the record's fingerprints as rounded, and note which settings the user had left alone."""
+    settings, inputs = dict(stored["settings"]), stored["inputs"]
+    if CLONES[1] in inputs:
+        settings |= {
+            "self_check": True,
+            "the order of the policies": settings["the order of the policies"][:-1],
+        }
+    return stored | {
+        "settings": settings,
+        "inputs": {name: text for name, text in inputs.items() if name not in CLONES},
+        "rounded": True,
+        "left_at_default": [
+            key for key, value in settings.items() if value == _DEFAULTS_OF_0_2.get(key.rpartition(".")[2])
+        ],
+    }
+
+
 # A kind's first step takes version 1 to 2, and so on. To change a format, append a step.
 STEPS: dict[str, list[Callable[[Stored], Stored]]] = {
     "result": [],
-    "identity": [],
+    "identity": [dict, _identity_of_0_2],  # Version 2 only added a setting.
     "game": [],
     "greedy policy": [],
 }

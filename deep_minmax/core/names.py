@@ -1,7 +1,9 @@
-"""Users' names as names of folders."""
+"""Users' names as names of folders, and nested settings by dotted names."""
 
 import hashlib
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 LONGEST = 60  # Characters; at four bytes each, this still fits a file system's 255 bytes.
 
@@ -14,3 +16,11 @@ def folder_name(text: str) -> str:
     """The text itself where it is one safe path component. Different texts give different names."""
     safe = re.sub(r"[^\w=,.+-]+", "_", text)[-LONGEST:].strip(".")
     return safe if safe and safe == text else f"{safe}-{digest(text)}"
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

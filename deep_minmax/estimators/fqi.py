@@ -1,18 +1,14 @@
 """Fitted Q-iteration: regress Q on r + γ·max Q(s′, ·), and act greedily."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
-from deep_minmax.core.hardware import choose_device
-from deep_minmax.core.progress import Observer
 from deep_minmax.core.randomness import derive_seed
-from deep_minmax.data.load import load_dataset
+from deep_minmax.data.transitions import Transitions
 from deep_minmax.estimators.settings import FQI
 from deep_minmax.fitting.critics import copy_rate, new_critic
 from deep_minmax.fitting.problem import Run
@@ -33,26 +29,8 @@ class _Rows(NamedTuple):
     candidates: Tensor
 
 
-def fitted_q_iteration(
-    data: Any,
-    out: str | Path,
-    *,
-    gamma: float = defaults.GAMMA,
-    settings: FQI | None = None,
-    seed: int = 0,
-    device: str = defaults.DEVICE,
-    checkpoints: Path | None = None,
-    observers: Iterable[Observer] = (),
-) -> Path:
-    """Learn a greedy policy from a log, and save it as a .safetensors file that `load_policy` reads."""
-    out, settings, where = Path(out).expanduser(), settings or FQI(), choose_device(device)
-    if not 0 <= gamma < 1:
-        raise InputError(f"gamma is {gamma!r}. Give a number in [0, 1).")
-    if out.suffix != ".safetensors" or out.exists():
-        raise InputError(f"Can't save the policy as {out}. Name a .safetensors file that doesn't exist yet.")
-    data = load_dataset(data)
-    if data.encoder is not None:
-        raise InputError("A saved policy can't hold an encoder. Give a log of encoded observations.")
+def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQI, run: Run) -> None:
+    seed, where = run.seed, run.device
     log = Log.build(data, data.obs[:1], gamma, None, where)
     steps = settings.steps or log.default_steps
     sample = torch.randint(len(log), (POLICY_CANDIDATES,), generator=generator("candidates", seed))
@@ -88,7 +66,7 @@ def fitted_q_iteration(
         lambda batch, _: damping(residual(batch)),
         lambda batch: {"residual_rms": log.reward_unit * residual(batch).square().mean(-1).sqrt()},
     )
-    Run(seed, where, True, checkpoints, tuple(observers), "fqi", ["greedy"]).train("critic", learner, steps)
+    run.train("critic", learner, steps)
     if not all(parameter.isfinite().all() for parameter in critic.parameters()):
         raise InputError("Fitted Q-iteration diverged, so no policy was saved. Lower its learning_rate.")
     tensors, details = Units.stored(log)
@@ -96,4 +74,3 @@ def fitted_q_iteration(
     save_tensors(
         out, KIND, tensors | {"candidates": candidates}, scale=critic.scale, bounds=log.value_range, **details
     )
-    return out

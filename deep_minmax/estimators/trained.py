@@ -104,7 +104,7 @@ def save_networks(game: Game, settings: Minimax, skip: Container[str]) -> None:
             for role, net in networks.items()
             for key, value in net.state_dict().items()
         }
-        file = run.checkpoints / FOLDER / f"{derive_seed(run.estimator, name):08x}.safetensors"
+        file = run.checkpoints(f"{FOLDER}/{derive_seed(run.estimator, name):08x}.safetensors")
         save_tensors(file, KIND, shared | tensors, policy=name, **details)
 
 

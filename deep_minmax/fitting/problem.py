@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from deep_minmax.core.files import Claim
 from deep_minmax.core.hardware import matmul_precision
 from deep_minmax.core.progress import Observer
 from deep_minmax.core.randomness import derive_seed
@@ -47,7 +47,7 @@ class Run:
     seed: int
     device: torch.device
     reduced_precision: bool = True
-    checkpoints: Path | None = None
+    checkpoints: Claim | None = None
     observers: Sequence[Observer] = ()
     estimator: str = ""
     policies: Sequence[str] = ()
@@ -65,7 +65,7 @@ class Run:
                     observer.metrics(self.estimator, policy, step, own)
 
         name = f"{stage.replace(' ', '-')}-{derive_seed(self.estimator):08x}-{self.group}.safetensors"
-        checkpoint = Checkpoint(self.checkpoints / name) if self.checkpoints else None
+        checkpoint = Checkpoint(self.checkpoints(f"training/{name}")) if self.checkpoints else None
         with matmul_precision(self.reduced_precision):
             return train(learner, steps, checkpoint=checkpoint, on_reading=tell)
 

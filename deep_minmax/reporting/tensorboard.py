@@ -13,6 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 
+from deep_minmax.core.files import Claim
 from deep_minmax.core.names import folder_name
 from deep_minmax.reporting.tables import printable, status
 from deep_minmax.results.result import Estimate, Result
@@ -27,8 +28,8 @@ class TensorBoard:
     that thread dies and its caller hangs.
     """
 
-    def __init__(self, folder: str | Path) -> None:
-        self._folder = Path(folder)
+    def __init__(self, folder: str | Path, claim: Claim | None = None) -> None:
+        self._folder, self._claim = Path(folder), claim
         self._file_name = f"events.out.tfevents.{time.time_ns()}.{uuid.uuid4().hex[:8]}"
 
     def progress(self, task: str, done: int, total: int) -> None:
@@ -81,6 +82,8 @@ class TensorBoard:
         file = run / self._file_name
         events = [Event(step=step, summary=summary) for summary in summaries]
         if not file.exists():
+            if self._claim:
+                self._claim(file.relative_to(self._folder).as_posix())
             run.mkdir(parents=True, exist_ok=True)
             # START hides the points that an interrupted run logged after its last checkpoint.
             start = Event(step=step, session_log=SessionLog(status=SessionLog.START))

@@ -15,6 +15,7 @@ from deep_minmax.results.result import Measured, Result
 
 STYLES = {"supported": "green", "weak": "yellow", "unsupported": "red", "failed": "bold red"}
 SECONDS_BETWEEN_LINES = 30
+_IN_ASCII = str.maketrans({"γ": "gamma", "Γ": "Gamma", "±": "+/-", "–": "-", "−": "-", "∞": "inf"})
 
 
 class ProgressBar:
@@ -59,7 +60,15 @@ class ProgressBar:
 
 def say(text: str, style: str = "", *, error: bool = False) -> None:
     """Print text as it is, never as markup."""
-    Console(stderr=error).print(Text(tables.printable(text), style), soft_wrap=True)
+    Console(stderr=error).print(Text(_writable(text), style), soft_wrap=True)
+
+
+def _writable(text: str) -> str:
+    """Text that the console's encoding can carry. Otherwise printing it would raise."""
+    text, encoding = tables.printable(text), Console().encoding
+    if not encoding.startswith("utf"):
+        text = text.translate(_IN_ASCII)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_result(result: Result) -> None:
@@ -108,8 +117,8 @@ def _print_remarks(summary: Mapping[str, Any], notes: Iterable[str]) -> None:
 
 def _print_table(table: tables.Table) -> None:
     console, columns = Console(), table.columns
-    cells = [{name: Text(tables.printable(row.cells[name])) for name in columns} for row in table.rows]
-    widths = {name: max(len(name), *(row[name].cell_len for row in cells)) + 2 for name in columns}
+    cells = [{name: Text(_writable(row.cells[name])) for name in columns} for row in table.rows]
+    widths = {name: max(len(_writable(name)), *(row[name].cell_len for row in cells)) + 2 for name in columns}
     if not console.is_terminal:
         console.width = sum(widths.values()) + len(widths)
     # A narrow terminal loses the columns that matter least, and never part of a number.
@@ -119,7 +128,7 @@ def _print_table(table: tables.Table) -> None:
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name in widths:
         shown.add_column(
-            name,
+            _writable(name),
             justify="left" if name in tables.TEXT_COLUMNS else "right",
             no_wrap=name != "Policy",
             overflow="fold",

@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from deep_minmax.assessment.scores import Z95
 from deep_minmax.core.errors import InputError
-from deep_minmax.results.result import Estimate, Result, Verdict
+from deep_minmax.core.fingerprints import same_input
+from deep_minmax.core.names import flattened
+from deep_minmax.results.result import Estimate, Result, Verdict, to_json
 
 _WORST_FIRST: list[Verdict | None] = ["unsupported", None, "weak", "supported"]
 
@@ -30,6 +32,7 @@ def merge(results: Iterable[Result]) -> Result:
                 )
     if len(runs) == 1:
         return runs[0]
+    runs = _told_apart(runs)
     groups: dict[tuple[str, str], dict[int, Estimate]] = defaultdict(dict)
     for estimate in (estimate for run in runs for estimate in run.estimates):
         if estimate.seed_values:
@@ -48,7 +51,11 @@ def merge(results: Iterable[Result]) -> Result:
         rollouts=dict(rollouts),
         self_check=next((run.self_check for run in runs if run.self_check), None),
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
-        config={"starts": runs[0].config.get("starts"), "runs": [run.config for run in runs]},
+        config={
+            "starts": runs[0].config.get("starts"),
+            "inputs": {name: text for run in runs for name, text in run.config.get("inputs", {}).items()},
+            "runs": [run.config for run in runs],
+        },
         versions={
             name: ", ".join(dict.fromkeys(run.versions[name] for run in runs if name in run.versions))
             for name in dict.fromkeys(name for run in runs for name in run.versions)
@@ -64,6 +71,82 @@ def _question(result: Result) -> dict[str, Any]:
         "starts": result.config.get("starts"),
         "the set of starts": result.config.get("inputs", {}).get("the set of starts"),
     }
+
+
+def _told_apart(runs: Sequence[Result]) -> list[Result]:
+    """Rename the policies and estimators that share only a name, or they would pass for seeds."""
+    policies: list[dict[str, str]] = [{} for _ in runs]
+    estimators: list[dict[str, str]] = [{} for _ in runs]
+    for renames, names, describe in [
+        (policies, [run.policies for run in runs], _describe_policy),
+        (estimators, [run.estimators for run in runs], _describe_estimator),
+    ]:
+        for name in {name for own in names for name in own}:
+            users = [i for i, own in enumerate(names) if name in own]
+            for i, label in zip(users, _labels(name, [describe(runs[i], name) for i in users]), strict=True):
+                renames[i][name] = label
+    return list(map(_renamed, runs, policies, estimators))
+
+
+class _Namesake(NamedTuple):
+    fingerprints: list[str | None]
+    settings: dict[str, Any]
+
+    def is_same(self, other: "_Namesake") -> bool:
+        """Fingerprints decide where there are any: one policy may be reached by different paths."""
+        if any(self.fingerprints) or any(other.fingerprints):
+            return all(map(same_input, self.fingerprints, other.fingerprints))
+        return self.settings == other.settings
+
+
+def _policy_inputs(name: str) -> list[str]:
+    return [f"the policy {name}", f"at the set of starts, the policy {name}"]
+
+
+def _describe_policy(run: Result, name: str) -> _Namesake:
+    command, inputs = run.config.get("command", {}), run.config.get("inputs", {})
+    settings = {"policy": command.get("policy"), "options": command.get("policy_options")}
+    return _Namesake([inputs.get(key) for key in _policy_inputs(name)], dict(flattened(settings)))
+
+
+def _describe_estimator(run: Result, name: str) -> _Namesake:
+    typed = run.config.get("command", {}).get("estimator", {})
+    settings = run.config.get("estimators", {}).get(name, typed if typed.get("name") == name else {})
+    return _Namesake([], to_json(settings))
+
+
+def _labels(name: str, namesakes: Sequence[_Namesake]) -> list[str]:
+    """The name with the settings that differ, or with a number where they don't tell the namesakes apart."""
+    distinct: list[_Namesake] = []
+    for namesake in namesakes:
+        if not any(map(namesake.is_same, distinct)):
+            distinct.append(namesake)
+    if len(distinct) == 1:
+        return [name] * len(namesakes)
+    keys = dict.fromkeys(key for each in distinct for key in each.settings)
+    differing = [key for key in keys if len({repr(each.settings.get(key)) for each in distinct}) > 1]
+    tags = [", ".join(f"{k.split('.')[-1]}={each.settings.get(k)}" for k in differing) for each in distinct]
+    if len(set(tags)) < len(tags):
+        tags = [f"#{i + 1} {tag}".strip() for i, tag in enumerate(tags)]
+    return [f"{name} ({tags[list(map(each.is_same, distinct)).index(True)]})" for each in namesakes]
+
+
+def _renamed(run: Result, policies: Mapping[str, str], estimators: Mapping[str, str]) -> Result:
+    keys = {
+        old: new
+        for name, label in policies.items()
+        for old, new in zip(_policy_inputs(name), _policy_inputs(label), strict=True)
+    }
+    inputs = {keys.get(key, key): text for key, text in run.config.get("inputs", {}).items()}
+    return replace(
+        run,
+        estimates=[
+            replace(each, policy=policies[each.policy], estimator=estimators[each.estimator])
+            for each in run.estimates
+        ],
+        rollouts={policies.get(name, name): value for name, value in run.rollouts.items()},
+        config=run.config | {"inputs": inputs},
+    )
 
 
 def _average(seeds: Sequence[Estimate]) -> Estimate:

@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import signal
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from deep_minmax.reporting.terminal import ProgressBar
 from deep_minmax.results.result import Result
+from deep_minmax.runs import inputs
 from deep_minmax.runs.folders import locked
 
 
@@ -82,3 +84,57 @@ def test_an_interrupted_run_ends_cleanly_and_resumes_to_the_same_value(
     assert evaluate().status == evaluate("out=unbroken").status == 0
     (folder,) = Path("runs").iterdir()
     assert Result.load(folder).estimate().value == Result.load("unbroken").estimate().value
+
+
+@pytest.mark.parametrize("first", ["inspect", "gamma=0.6"])
+def test_files_added_to_a_runs_folder_outlive_it(evaluate, first):
+    evaluate(f"{first} out=run")
+    mine = [
+        Path("run", name) for name in ("checkpoints/model.pt", "tensorboard/fqe/right/events", "notes.txt")
+    ]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    assert evaluate("out=run overwrite=true").status == (2 if first == "inspect" else 0)
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert len(list(Path("run/tensorboard").rglob("events.out*"))) == (first != "inspect")
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("report.html", ""),
+        ("result.json", ""),
+        ("multirun.yaml", "-m seed=0,1"),
+        ("report.html", "-m seed=0,1"),
+    ],
+)
+def test_a_file_under_an_outputs_name_is_not_replaced(evaluate, name, line):
+    if not line:
+        evaluate("inspect out=run")
+    Path("run").mkdir(exist_ok=True)
+    Path("run", name).write_text("mine")
+    assert f"already holds {name}" in evaluate(f"{line} out=run overwrite=true").err
+    assert Path("run", name).read_text() == "mine"
+
+
+def test_a_changed_env_file_is_another_run(evaluate):
+    Path("env.py").write_text("import gymnasium\nmake = lambda: lambda: gymnasium.make('CartPole-v1')\n")
+    line = "rollout dataset=null env=env.py:make rollouts=2 horizon=5 out=run"
+    assert evaluate(line).status == 0
+    Path("env.py").write_text(Path("env.py").read_text().replace("'CartPole-v1'", "'Acrobot-v1'"))
+    assert "the file env.py has changed" in evaluate(line).err
+
+
+def test_the_policies_are_asked_once_for_the_identity(evaluate, monkeypatch):
+    calls, ask = [], inputs.of_policies
+    monkeypatch.setattr(inputs, "of_policies", lambda *given: calls.append(1) or ask(*given))
+    assert (evaluate().status, len(calls)) == (0, 1)
+
+
+def test_a_console_that_is_not_utf_8_gets_the_whole_result(evaluate, monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", console)
+    assert evaluate("out=策略").status == 0
+    assert b"gamma = 0.5" in console.buffer.getvalue()
+    assert rb"Report: \u7b56\u7565" in console.buffer.getvalue()
