@@ -159,10 +159,10 @@ def _probe(
     form = find_input_form(source.policy, obs_space, rows)
     bound = BoundPolicy(source, obs_space, action_space, name, form)
 
-    generators = _generator_states()
+    generators = generator_states()
     choice = bound.choose(rows)
     # The generators give away a policy that explores too rarely to be seen doing it.
-    draws_inside = _generator_states() != generators
+    draws_inside = generator_states() != generators
     if isinstance(choice, Fixed):
         first = choice.actions.clone()
         draws_inside |= any(_share_changed(first, bound.choose(rows).sample(1)[0]) > 0 for _ in range(3))
@@ -181,7 +181,7 @@ def _probe(
     return replace(bound, notes=_check_bounds(bound, typical))
 
 
-def _generator_states() -> bytes:
+def generator_states() -> bytes:
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     states = [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpus)]
     return pickle.dumps((random.getstate(), np.random.get_state(), states))

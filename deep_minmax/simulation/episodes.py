@@ -4,9 +4,6 @@ The policy always runs here, on all live episodes at once; workers only step env
 never pickled, and the number of workers can't change a result.
 """
 
-import os
-import pickle
-import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,11 +13,12 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 import torch
+from joblib import cpu_count
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array, flatten, leaves
-from deep_minmax.policies.bound import BoundPolicy, bind
+from deep_minmax.policies.bound import BoundPolicy, bind, generator_states
 from deep_minmax.simulation.environments import (
     EnvSource,
     blaming_environment,
@@ -47,14 +45,6 @@ class Step(NamedTuple):
     truncated: Array
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _global_randomness() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
-
-
 class Simulator:
     """Copies of one environment, spread over this process and its workers."""
 
@@ -69,11 +59,11 @@ class Simulator:
             cleanup.callback(self._group.close, borrowed)
             self.env = self._group.env(0)
             self.action_space = self._checked_action_space()
-            before = _global_randomness()
+            before = generator_states()
             self._trace = self._group.trace()
             has_memory = self._group.trace() != self._trace
             self.sample_rows = self._rows([self._group.reset([0], [Start(seed)]) for seed in range(32)])
-        self.uses_global_randomness = before != _global_randomness()
+        self.uses_global_randomness = before != generator_states()
         self.may_hire = not (borrowed or has_memory or self.uses_global_randomness)
         self.wave_size = 1 if borrowed else WAVE_EPISODES
         self.time_limit = min(self._group.time_limits.values(), default=None)
@@ -93,7 +83,7 @@ class Simulator:
         """Start as many workers as this many more steps would repay."""
         worth = int(steps * self._seconds / max(self._steps, 1) / WORKER_START_SECONDS / 2)
         if worth > 1:
-            self.hire(min(worth, available_cores()))
+            self.hire(min(worth, cpu_count()))
 
     def hire(self, processes: int) -> None:
         """Step on this many processes, counting this one, if workers can reproduce the environment."""
@@ -104,10 +94,9 @@ class Simulator:
             factory = cloudpickle.dumps(self._group.make)
             workers = []
             for _ in range(min(processes, self.wave_size) - 1):
-                workers.append(Worker())
+                workers.append(Worker(factory))
                 self._cleanup.callback(workers[-1].close)
             for worker in workers:
-                worker.send(factory)
                 worker.send("trace")
             if all(worker.receive() == self._trace for worker in workers):
                 self._workers = workers

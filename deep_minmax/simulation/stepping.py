@@ -4,19 +4,19 @@ Workers import this module, so it stays free of PyTorch, which would triple thei
 """
 
 import logging
-import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector.utils import concatenate, create_empty_array
+from joblib.externals.loky.backend import get_context
 
 Env = gym.Env[Any, Any]
 TRACE_STEPS = 32
@@ -120,54 +120,49 @@ class Group:
 
 
 class Worker:
-    """A Group in a fresh interpreter.
+    """A Group in a loky process, which is safe beside threads and CUDA and needs no `__main__` guard.
 
-    Forking is unsafe beside threads and CUDA, and multiprocessing's spawn runs the user's script again.
+    Calls go down a pipe, not through loky's executor: that replaces a worker whose memory grows, which would
+    lose its episodes, and its threads would wait for the GIL at every step.
     """
 
-    def __init__(self) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
-        )
+    def __init__(self, pickled_factory: bytes) -> None:
+        loky = get_context("loky")
+        self.pipe, theirs = loky.Pipe()
+        settings = {"OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+        self.process = loky.Process(target=_serve, args=(theirs,), env=settings)
+        with theirs:
+            self.process.start()
+        self.pipe.send_bytes(pickled_factory)
 
     def send(self, *message: Any) -> None:
-        assert self.process.stdin
-        pickle.dump(message, self.process.stdin)
-        self.process.stdin.flush()
+        self.pipe.send(message)
 
     def receive(self) -> Any:
-        assert self.process.stdout
-        reply, failure = pickle.load(self.process.stdout)
-        if failure:
-            raise RuntimeError(failure)
+        try:
+            reply = self.pipe.recv()
+        except EOFError:
+            raise RuntimeError("its worker process died") from None
+        if isinstance(reply, Exception):
+            raise reply
         return reply
 
     def close(self) -> None:
-        with suppress(OSError, subprocess.TimeoutExpired):
-            self.process.communicate(timeout=2)
-        self.process.kill()
-        self.process.wait()
+        self.pipe.close()
+        self.process.join(timeout=2)
+        self.process.terminate()
 
 
-def serve() -> None:
-    """A worker's life: build the Group, then call its methods until the parent hangs up or dies."""
+def _serve(pipe: Connection) -> None:
+    """A worker's life: call the Group's methods until the parent hangs up or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What an environment prints must not land among the replies.
     with suppress(EOFError, OSError):
-        (pickled_factory,) = pickle.load(sys.stdin.buffer)
-        group = Group(lambda: pickle.loads(pickled_factory)())
-        try:
+        factory = pipe.recv_bytes()
+        with closing(Group(lambda: pickle.loads(factory)())) as group:
             while True:
-                method, *arguments = pickle.load(sys.stdin.buffer)
+                method, *arguments = pipe.recv()
                 try:
-                    reply: tuple[Any, str | None] = getattr(group, method)(*arguments), None
-                except Exception as error:
-                    reply = None, f"{type(error).__name__}: {error}"
-                pickle.dump(reply, replies)
-                replies.flush()
-        finally:
-            group.close()
+                    reply = getattr(group, method)(*arguments)
+                except Exception as error:  # Its own class may not survive pickling.
+                    reply = RuntimeError(f"{type(error).__name__}: {error}")
+                pipe.send(reply)

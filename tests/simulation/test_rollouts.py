@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -88,7 +89,7 @@ def test_workers_do_not_change_the_result(monkeypatch):
 def test_workers_are_hired_when_the_work_repays_them(monkeypatch):
     hired = []
     monkeypatch.setattr(episodes, "WORKER_START_SECONDS", 1e-9)
-    monkeypatch.setattr(episodes, "available_cores", lambda: 5)
+    monkeypatch.setattr(episodes, "cpu_count", lambda: 5)
     monkeypatch.setattr(episodes.Simulator, "hire", lambda self, processes: hired.append(processes))
     rollout(Toy, idle, gamma=0.5, episodes=10)
     assert hired == [5]
@@ -107,8 +108,24 @@ def test_a_script_without_a_main_guard_runs_once_and_its_environment_may_print(t
         "print(dm.rollout(make, lambda obs: obs[:, :1] * 0, horizon=2, episodes=4, workers=2).episodes)\n"
     )
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.split() == ["top", "4"]
-    assert done.stderr.count("in a worker") == 4
+    assert done.stdout.splitlines() == ["top", *["in a worker"] * 4, "4"]
+    assert not done.stderr
+
+
+def test_a_worker_that_fails_or_dies_is_reported():
+    home = os.getpid()
+    for fault, message in [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(1), "process died")]:
+
+        def make(fault=fault):
+            def pay(reward):
+                paid.append(reward)
+                return fault() if len(paid) > 40 and os.getpid() != home else reward
+
+            paid = []
+            return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), pay)
+
+        with pytest.raises(InputError, match=message):
+            rollout(make, idle, horizon=50, episodes=4, workers=2)
 
 
 def test_an_environment_on_the_global_generator_is_still_seeded():
