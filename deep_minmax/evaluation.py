@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from numbers import Integral
@@ -26,7 +26,7 @@ from deep_minmax.estimators.catalog import Estimators, check_log, named_estimato
 from deep_minmax.estimators.settings import PRESETS, Minimax
 from deep_minmax.fitting.problem import Run
 from deep_minmax.learning.log import Log
-from deep_minmax.policies.bound import BoundPolicy, bind
+from deep_minmax.policies.bound import BoundPolicy, bind_to
 from deep_minmax.policies.cloning import clone_logging_policy
 from deep_minmax.policies.load import load_policies
 from deep_minmax.results.ranking import interval_held, number
@@ -165,7 +165,7 @@ def evaluate(
 
 
 def _bound(data: Transitions, policy: Any, name: str) -> BoundPolicy:
-    return replace(bind(policy, data.observation_space, data.action_space, data.obs, name), name=name)
+    return bind_to(policy, data, name)
 
 
 def start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed: int) -> Array:

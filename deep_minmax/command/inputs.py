@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.policies.bound import BoundPolicy, bind
+from deep_minmax.policies.bound import BoundPolicy, bind_to
 from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.user_code import load_object
 from deep_minmax.runs import inputs
@@ -51,8 +51,7 @@ def starts(config: Config) -> str | Array:
 
 
 def bound(data: Transitions, named: Mapping[str, Any]) -> dict[str, BoundPolicy]:
-    spaces = data.observation_space, data.action_space
-    return {name: replace(bind(each, *spaces, data.obs, name), name=name) for name, each in named.items()}
+    return {name: bind_to(each, data, name) for name, each in named.items()}
 
 
 def identity(config: Config, data: Transitions | None = None, named: Iterable[BoundPolicy] = ()) -> Identity:

@@ -15,13 +15,17 @@ from torch import Tensor
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array, Space, flatten, width
+from deep_minmax.data.table import Table
+from deep_minmax.data.transitions import Transitions
 from deep_minmax.policies.calling import InputForm, find_input_form
 from deep_minmax.policies.choices import ActionSpace, Choice, Fixed, bounds, read_choice
 from deep_minmax.policies.load import load_policy
 from deep_minmax.policies.noise import Adjusted, Noisy
+from deep_minmax.policies.wording import FramePolicy, TablePolicy, Wording
 
 PROBE_ROWS = 251  # A prime, so that a batch dimension is not mistaken for another.
 CHUNK_ROWS = 4096  # A chunk's activations stay in the processor's cache.
+CHUNK_FRAME_ROWS = 2**17  # A call to pandas or scikit-learn costs as much as thousands of rows do.
 CHUNK_NUMBERS = 2**23  # Fewer rows at a time where they are images.
 
 
@@ -36,7 +40,7 @@ class BoundPolicy:
     observation_space: Space
     action_space: ActionSpace
     name: str
-    form: InputForm
+    form: InputForm | Wording
     gives_distribution: bool = False
     draws_inside: bool = False  # It is random, but shows only the actions that it drew.
     noise: tuple[tuple[float, ActionSpace], ...] = ()
@@ -91,7 +95,8 @@ class BoundPolicy:
         return choice
 
     def _chunks(self, rows: Array) -> Iterator[slice]:
-        size = max(1, min(CHUNK_ROWS, CHUNK_NUMBERS // rows.shape[1]))
+        most = CHUNK_FRAME_ROWS if isinstance(self.form, Wording) else CHUNK_ROWS
+        size = max(1, min(most, CHUNK_NUMBERS // rows.shape[1]))
         return (slice(start, start + size) for start in range(0, len(rows), size))
 
     def _gather(
@@ -108,8 +113,21 @@ class BoundPolicy:
         return whole
 
 
+def bind_to(policy: Any, data: Transitions, name: str = "policy") -> BoundPolicy:
+    """Tie a policy, or anything that `load_policy` reads, to a log."""
+    loaded = load_policy(policy, data=data)
+    return replace(
+        bind(loaded, data.observation_space, data.action_space, data.obs, name, data.table), name=name
+    )
+
+
 def bind(
-    policy: Any, observation_space: Space, action_space: ActionSpace, sample_rows: Array, name: str = "policy"
+    policy: Any,
+    observation_space: Space,
+    action_space: ActionSpace,
+    sample_rows: Array,
+    name: str = "policy",
+    table: Table | None = None,
 ) -> BoundPolicy:
     """Probe a policy, or anything that `load_policy` reads, on some observations [B, D] of the log."""
     if isinstance(policy, BoundPolicy):
@@ -125,7 +143,7 @@ def bind(
             policy, clip=any(each.clip for each in layers), take_mode=any(each.take_mode for each in layers)
         )
         with seeded(0), _blaming(name):
-            bound = _probe(source, observation_space, action_space, np.asarray(sample_rows), name)
+            bound = _probe(source, observation_space, action_space, np.asarray(sample_rows), name, table)
     noise = [(layer.noise, layer.noise_space(action_space)) for layer in layers if layer.noise]
     for _, space in noise:
         if space.shape != action_space.shape or (
@@ -151,12 +169,18 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _probe(
-    source: Adjusted, obs_space: Space, action_space: ActionSpace, rows: Array, name: str
+    source: Adjusted, obs_space: Space, action_space: ActionSpace, rows: Array, name: str, table: Table | None
 ) -> BoundPolicy:
     if hasattr(source.policy, "check_fit"):
         source.policy.check_fit(obs_space, action_space, rows)
     rows = rows[np.linspace(0, len(rows) - 1, PROBE_ROWS).round().astype(int)]
-    form = find_input_form(source.policy, obs_space, rows)
+    policy, notes = source.policy, []
+    if isinstance(policy, TablePolicy):
+        wording = Wording.of(obs_space, action_space, table or policy.table, policy.numbering)
+        notes = policy.check(wording)
+        form: InputForm | Wording = wording
+    else:
+        form = find_input_form(policy, obs_space, rows)
     bound = BoundPolicy(source, obs_space, action_space, name, form)
 
     generators = generator_states()
@@ -171,14 +195,13 @@ def _probe(
                 "draws its own actions, so it can't be made deterministic. "
                 "Return a torch Distribution, or leave out deterministic=true."
             )
-        if not draws_inside:
-            _check_rows_are_independent(bound, rows, first)
-        bound = replace(bound, draws_inside=draws_inside)
-    else:
-        bound = replace(bound, gives_distribution=True, draws_inside=draws_inside)
+    bound = replace(bound, gives_distribution=not isinstance(choice, Fixed), draws_inside=draws_inside)
+    if not draws_inside:
+        _check_rows_are_independent(bound, rows)
     # The median of a Distribution's draws: noise is expected to cross the bounds.
     typical = choice.sample(15).contiguous().median(0).values  # median misreads an expanded tensor.
-    return replace(bound, notes=_check_bounds(bound, typical))
+    notes += _check_bounds(bound, typical)
+    return replace(bound, notes=tuple(f"The policy {name!r} {note}" for note in notes))
 
 
 def generator_states() -> bytes:
@@ -192,20 +215,32 @@ def _share_changed(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> fl
     return float((gap > (tolerance * first.abs().max() if first.is_floating_point() else 0)).float().mean())
 
 
-def _check_rows_are_independent(bound: BoundPolicy, rows: Array, together: Tensor) -> None:
-    picked = range(0, len(rows), 16)
-    alone = torch.cat([bound.choose(rows[i : i + 1]).sample(1)[0].clone() for i in picked])
-    # Loose, because matrix products round differently at each batch size, most of all in half precision.
-    if _share_changed(together[list(picked)], alone, tolerance=0.05) > 0.2:
+def _check_rows_are_independent(bound: BoundPolicy, rows: Array) -> None:
+    takes_frames = isinstance(bound.source.policy, FramePolicy)
+    if isinstance(bound.form, Wording) and not takes_frames:
+        return  # A fitted model and a column go row by row.
+
+    def answer(batch: Array) -> Tensor | None:
+        choice = bound.choose(batch)
+        return choice.actions.clone() if isinstance(choice, Fixed) else choice.probabilities()
+
+    if (together := answer(rows)) is None:
+        return
+    # The extremes show a rule such as "the top tenth of the batch", which seldom differs on other rows.
+    flat = together.reshape(len(rows), -1)[:, :4]
+    picked = [*range(0, len(rows), 16), *flat.argmin(0).tolist(), *flat.argmax(0).tolist()]
+    alone = torch.cat([torch.as_tensor(answer(rows[i : i + 1])) for i in picked])
+    # Loose for networks, whose products round differently at each batch size, most of all in half precision.
+    if _share_changed(together[picked], alone, tolerance=0.05) > (0 if takes_frames else 0.2):
         raise InputError(
             "acts differently on an observation alone and in a batch, so it mixes rows or remembers "
             "earlier calls. Make each action depend on its own observation only."
         )
 
 
-def _check_bounds(bound: BoundPolicy, actions: Tensor) -> tuple[str, ...]:
+def _check_bounds(bound: BoundPolicy, actions: Tensor) -> list[str]:
     if isinstance(bound.action_space, spaces.Discrete):
-        return ()
+        return []
     excess = (actions - actions.clamp(*bounds(bound.action_space))).abs()
     share = float((excess > 1e-4 * actions.abs()).float().mean())
     finding = f"puts {share:.0%} of its actions outside the bounds of {bound.action_space}"
@@ -214,4 +249,4 @@ def _check_bounds(bound: BoundPolicy, actions: Tensor) -> tuple[str, ...]:
             f"{finding}: they run from {actions.min():.3g} to {actions.max():.3g}. Return actions in the "
             "environment's units, or load it with clip=true if they are meant to be clipped."
         )
-    return (f"The policy {bound.name!r} {finding}. They were clipped.",) if share else ()
+    return [f"{finding}. They were clipped."] if share else []

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array, Space, unflatten
+from deep_minmax.policies.choices import FRAME_HINT
 from deep_minmax.policies.noise import Policy
 
 
@@ -80,7 +81,7 @@ def find_input_form(policy: Policy, space: Space, rows: Array) -> InputForm:
     reasons = list(dict.fromkeys(f"{type(error).__name__}: {error}" for error in (failures[0], failures[-1])))
     raise InputError(
         f"fails on a batch of {len(rows)} observations from {space}. {'. As NumPy arrays: '.join(reasons)}. "
-        "Check that it was made for this environment, and that it takes a batch."
+        f"Check that it was made for this environment, and that it takes a batch. {FRAME_HINT}"
     ) from failures[0]
 
 

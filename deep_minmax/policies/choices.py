@@ -14,6 +14,7 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.policies.distributions import ClippedNormal
 
 ActionSpace = spaces.Box | spaces.Discrete
+FRAME_HINT = "If it is a function of a dataframe, load it with inputs=frame."
 
 
 def bounds(space: spaces.Box) -> tuple[Tensor, Tensor]:
@@ -127,7 +128,7 @@ def _as_tensor(output: Any) -> Tensor:
             pass
     raise InputError(
         f"returns a {type(output).__name__} that is not an array of numbers. "
-        "Return the actions alone, as a tensor or an array, or a torch Distribution."
+        f"Return the actions alone, as a tensor or an array, or a torch Distribution. {FRAME_HINT}"
     )
 
 

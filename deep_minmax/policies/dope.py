@@ -1,6 +1,7 @@
 """DOPE's pickled policies, and the same weights inside D4RL's HDF5 files."""
 
 import itertools
+import mmap
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,16 @@ ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 IS_SQUASHED = {"tanh_gaussian": True, "gaussian": False}
 
 
+def is_dope(path: Path) -> bool:
+    """Damaged files count, so that they are reported."""
+    if not path.stat().st_size:
+        return True
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(FIRST_WEIGHT.encode()) >= 0
+
+
 def load_dope(path: Path, options: PolicyOptions) -> Actor:
     content = read_pickle(path.read_bytes())
-    if not isinstance(content, dict) or FIRST_WEIGHT not in content:
-        raise InputError(
-            f"{path} is not a DOPE policy, which is a dict of arrays such as {FIRST_WEIGHT}. Other pickles "
-            "would have to run code: if you trust it, load it in a Python file and give file.py:name."
-        )
     entries = {
         key: value if isinstance(value, str | bytes) else as_array(value) for key, value in content.items()
     }

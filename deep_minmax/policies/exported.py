@@ -1,9 +1,12 @@
 """Exported graphs: torch.export, TorchScript and ONNX."""
 
 import io
+import re
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +31,31 @@ def torch_format(path: Path) -> type["ExportedProgram | TorchScript"] | None:
     return TorchScript if "constants.pkl" in names else None
 
 
-def load_torch(path: Path) -> Policy:
-    if (reader := torch_format(path)) is None:
-        raise InputError(
-            f"{path} is not a whole TorchScript or torch.export file. If it is a checkpoint from torch.save, "
-            "build the network and load the weights in a Python file, and give file.py:name."
-        )
-    return reader(path.read_bytes())
-
-
 class _Graph:
     """Runtimes can't be pickled, so a graph travels as its file's bytes."""
 
     def __init__(self, content: bytes) -> None:
-        self.content = content
+        self.content, self.can_vmap = content, True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.content,)
+
+    def _run(self, obs: Any) -> Any:
+        raise NotImplementedError
+
+    def _in_blocks_of(self, size: int, obs: Any) -> Tensor:
+        """Any batch, through a graph that takes `size` rows."""
+        count = len(tree_leaves(obs)[0])
+        index = torch.arange(-(-count // size) * size).clamp(max=count - 1).view(-1, size)
+        blocks, outputs = tree_map(lambda part: torch.as_tensor(part)[index], obs), None
+        if self.can_vmap:
+            with suppress(RuntimeError):  # Some operators have no batching rule.
+                outputs = torch.vmap(self._run, randomness="different")(blocks)
+        if outputs is None:
+            self.can_vmap = False
+            outputs = torch.stack([self._run(tree_map(itemgetter(i), blocks)) for i in range(len(index))])
+        was_squeezed = size == 1 and outputs.shape[1:2] != (1,)
+        return outputs if was_squeezed else outputs.flatten(0, 1)[:count]
 
 
 class TorchScript(_Graph):
@@ -54,12 +65,40 @@ class TorchScript(_Graph):
             warnings.filterwarnings(
                 "ignore", ".*torch.jit.load.*"
             )  # Deprecated, but the only way to read these.
-            self.module = torch.jit.load(io.BytesIO(content), map_location="cpu").eval()
+            self.module = torch.jit.load(_for_the_cpu(content), map_location="cpu").eval()
         self.n_inputs = len(self.module.forward.schema.arguments) - 1
+        self.takes_batches: bool | None = None
 
     def __call__(self, obs: Any) -> Any:
+        if self.takes_batches is None:
+            # A trace of one row may have that size among its constants, as d3rlpy's IQN does. It can then
+            # run, wrongly, on sizes that divide one of its others, so the trial's size is a prime.
+            self._run(tree_map(lambda part: part[[0]], obs))
+            self.takes_batches = False
+            with suppress(RuntimeError):
+                self._run(tree_map(lambda part: part[[0] * 251], obs))
+                self.takes_batches = True
+        if self.takes_batches:
+            return self._run(obs)
+        with torch.jit.optimized_execution(False):  # Its fused kernels can't be vectorised.
+            return self._in_blocks_of(1, obs)
+
+    def _run(self, obs: Any) -> Any:
         # d3rlpy exports a Tuple observation as one argument for each part.
         return self.module(*obs) if isinstance(obs, tuple) and self.n_inputs > 1 else self.module(obs)
+
+
+def _for_the_cpu(content: bytes) -> io.BytesIO:
+    """A trace names the device of each tensor that it creates in its code, which `map_location` leaves."""
+    moved = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(moved, "w") as target:
+        for name in source.namelist():
+            part = source.read(name)
+            if name.endswith(".py"):
+                part = re.sub(rb'torch\.device\("[\w:]+"\)', b'torch.device("cpu")', part)
+            target.writestr(name, part)
+    moved.seek(0)
+    return moved
 
 
 class ExportedProgram(_Graph):
@@ -86,14 +125,8 @@ class ExportedProgram(_Graph):
         count = len(tree_leaves(obs)[0])
         # A dynamic batch dimension is traced for two rows or more.
         size = self.batch if self.is_static else min(self.batch, max(count, 2))
-        blocks = _in_blocks(obs, size)
         with evaluating(self.module):
-            if self.can_vmap:
-                try:
-                    return _joined(torch.vmap(self._run, randomness="different")(blocks), size, count)
-                except RuntimeError:  # Some operators have no batching rule.
-                    self.can_vmap = False
-            return _joined(_block_by_block(self._run, blocks), size, count)
+            return self._in_blocks_of(size, obs)
 
     def _run(self, obs: Any) -> Tensor:
         dtypes = iter(value.dtype for value in self.inputs)
@@ -104,24 +137,6 @@ class ExportedProgram(_Graph):
                 f"returns a {type(output).__name__}. Export a module that returns the actions alone."
             )
         return output
-
-
-def _in_blocks(obs: Any, size: int) -> Any:
-    """[B, ...] -> [blocks, size, ...], padded with copies of the last row."""
-    count = len(tree_leaves(obs)[0])
-    index = torch.arange(-(-count // size) * size).clamp(max=count - 1).view(-1, size)
-    return tree_map(lambda part: torch.as_tensor(part)[index], obs)
-
-
-def _block_by_block(run: Callable[[Any], Tensor], blocks: Any) -> Tensor:
-    count = len(tree_leaves(blocks)[0])
-    return torch.stack([run(tree_map(lambda part, i=i: part[i], blocks)) for i in range(count)])
-
-
-def _joined(outputs: Tensor, size: int, count: int) -> Tensor:
-    """[blocks, size, ...] -> [count, ...]."""
-    was_squeezed = size == 1 and outputs.shape[1:2] != (1,)
-    return outputs if was_squeezed else outputs.flatten(0, 1)[:count]
 
 
 def load_onnx(path: Path, output: str | None = None) -> Policy:
@@ -149,7 +164,7 @@ class Onnx(_Graph):
         import onnx
 
         super().__init__(content)
-        self.session = _session(content)
+        self.session, self.can_vmap = _session(content), False
         model = onnx.load_from_string(content)
         weights = {each.name for each in model.graph.initializer}
         inputs = [each for each in model.graph.input if each.name not in weights]
@@ -175,27 +190,23 @@ class Onnx(_Graph):
             )
         parts = [obs[name] for name in self.dtypes] if by_name else tree_leaves(obs)
         if not self.batch:
-            return self._run(self.session, parts)
+            return self._run(parts)
         if self.wide is not None and not self.wide_is_checked and len(parts[0]) > max(self.batch, 8):
             self._check_wide([part[:256] for part in parts] if self.batch < 256 else parts)
-        return self._run(self.wide, parts) if self.wide_is_checked else self._run_in_blocks(parts)
+        return self._run(parts, self.wide) if self.wide_is_checked else self._in_blocks_of(self.batch, parts)
 
     def _check_wide(self, parts: Sequence[Any]) -> None:
-        expected = self._run_in_blocks(parts)
+        expected = self._in_blocks_of(self.batch, parts)
         try:
-            torch.testing.assert_close(self._run(self.wide, parts), expected, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(self._run(parts, self.wide), expected, rtol=1e-4, atol=1e-4)
             self.wide_is_checked = True
         except Exception:  # The batch size is baked into the graph's constants.
             self.wide = None
 
-    def _run_in_blocks(self, parts: Sequence[Any]) -> Tensor:
-        outputs = _block_by_block(lambda block: self._run(self.session, block), _in_blocks(parts, self.batch))
-        return _joined(outputs, self.batch, len(parts[0]))
-
-    def _run(self, session: Any, parts: Sequence[Any]) -> Tensor:
-        pairs = zip(self.dtypes.items(), parts, strict=True)
+    def _run(self, obs: Sequence[Any], session: Any = None) -> Tensor:
+        pairs = zip(self.dtypes.items(), obs, strict=True)
         feed = {name: np.asarray(part).astype(dtype, copy=False) for (name, dtype), part in pairs}
-        return torch.from_numpy(session.run(None, feed)[0])
+        return torch.from_numpy((session or self.session).run(None, feed)[0])
 
 
 def _session(content: bytes) -> Any:
@@ -203,5 +214,7 @@ def _session(content: bytes) -> Any:
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would spin, in every loaded graph's pool, on the cores that PyTorch needs between calls.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     settings.log_severity_level = 4  # Its errors reach us as exceptions too.
     return onnxruntime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])

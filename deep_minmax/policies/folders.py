@@ -1,7 +1,6 @@
 """The policy files in a folder or a glob, and short names that tell them apart."""
 
 import glob
-import mmap
 import os
 import re
 import zipfile
@@ -9,11 +8,14 @@ from collections import Counter
 from pathlib import Path
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.policies.dope import FIRST_WEIGHT
+from deep_minmax.policies.d3rlpy import has_settings
+from deep_minmax.policies.dope import is_dope
 from deep_minmax.policies.exported import torch_format
+from deep_minmax.policies.fitted import BOOSTER_SUFFIXES, booster_library, is_pickled_model
 
 TORCH_SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit")
 HDF5_SUFFIXES = (".hdf5", ".h5")
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -36,7 +38,7 @@ def find_policy_files(source: str, trust_code: bool) -> list[Path] | None:
     for path in sorted({Path(match) for match in matches if os.path.isfile(match)}, key=_natural_order):
         suffix = path.suffix.lower()
         # A pattern that spells out a suffix is the user's choice of that format.
-        if suffix == asked_for and suffix in TORCH_SUFFIXES + HDF5_SUFFIXES + YAML_SUFFIXES:
+        if suffix == asked_for and _may_be_policy(path):
             found.append(path)
         elif suffix in TORCH_SUFFIXES and torch_format(path):
             if not trust_code:
@@ -51,9 +53,16 @@ def find_policy_files(source: str, trust_code: bool) -> list[Path] | None:
     if not found:
         raise InputError(
             f"No policy was found in {source}. Folders are searched for Stable-Baselines3 .zip, DOPE .pkl, "
-            ".onnx, .safetensors, TorchScript and torch.export files. Name any other policy directly."
+            "d3rlpy, LightGBM, XGBoost, .onnx, .safetensors, TorchScript and torch.export files. "
+            "Name any other policy directly, or by a pattern such as '*.joblib'."
         )
     return found
+
+
+def _may_be_policy(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    is_model = suffix in PICKLE_SUFFIXES and is_pickled_model(path)
+    return is_model or suffix in TORCH_SUFFIXES + HDF5_SUFFIXES + YAML_SUFFIXES
 
 
 def _is_plain_policy(path: Path) -> bool:
@@ -62,10 +71,13 @@ def _is_plain_policy(path: Path) -> bool:
     if suffix == ".zip" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return "policy.pth" in archive.namelist()
-    if suffix == ".pkl" and path.stat().st_size:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(FIRST_WEIGHT.encode()) >= 0
-    return suffix in (".zip", ".pkl", ".onnx", ".safetensors")
+    if suffix == ".pkl":
+        return is_dope(path)
+    if suffix in BOOSTER_SUFFIXES:
+        return booster_library(path) is not None
+    if suffix in TORCH_SUFFIXES:
+        return has_settings(path)
+    return suffix in (".zip", ".d3", ".onnx", ".safetensors")
 
 
 def _natural_order(path: Path) -> list[str | int]:

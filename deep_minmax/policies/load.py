@@ -4,28 +4,35 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+import torch
+
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.policies import dope, exported, sb3, user_code
+from deep_minmax.policies import columns, d3rlpy, dope, exported, fitted, sb3, user_code
 from deep_minmax.policies.cloning import clone_logging_policy
 from deep_minmax.policies.folders import (
     HDF5_SUFFIXES,
+    PICKLE_SUFFIXES,
     TORCH_SUFFIXES,
     YAML_SUFFIXES,
     distinct_names,
     find_policy_files,
 )
 from deep_minmax.policies.noise import Adjusted, Policy
-from deep_minmax.policies.options import CLONE, PolicyOptions
+from deep_minmax.policies.options import CLONE, COLUMN, PolicyOptions
 from deep_minmax.policies.sb3_live import is_live_agent, load_live_agent
+from deep_minmax.policies.wording import FramePolicy
 
 OPTION_NAMES = [field.name for field in fields(PolicyOptions)]
 FORMATS = (
-    "Give a Stable-Baselines3 .zip, a DOPE .pkl, a D4RL .hdf5, a .pt, .pt2, .onnx, .safetensors or .yaml "
-    f"file, file.py:name, module:name, or '{CLONE}'."
+    "Give a Stable-Baselines3 .zip, a d3rlpy .d3, a DOPE .pkl, a D4RL .hdf5, a saved model, a .pt, .pt2, "
+    f".onnx, .safetensors, .npy or .yaml file, file.py:name, module:name, {COLUMN}NAME, or '{CLONE}'."
 )
 
 
@@ -35,13 +42,32 @@ def _load_greedy(path: Path, _: PolicyOptions) -> Any:
     return load_greedy_policy(path)
 
 
+def _load_torch(path: Path, options: PolicyOptions) -> Any:
+    if reader := exported.torch_format(path):
+        return reader(path.read_bytes())
+    if d3rlpy.has_settings(path):
+        return d3rlpy.load_weights(path, options)
+    raise InputError(
+        f"{path} is not a whole TorchScript or torch.export file. If it is from d3rlpy's save_model, put the "
+        f"run's {d3rlpy.SETTINGS_FILE} beside it. If it is another checkpoint from torch.save, build the "
+        "network and load the weights in a Python file, and give file.py:name."
+    )
+
+
+def _load_pickle(path: Path, options: PolicyOptions) -> Any:
+    return dope.load_dope(path, options) if dope.is_dope(path) else fitted.load_pickled(path, options)
+
+
 READERS: dict[str, Callable[[Path, PolicyOptions], Any]] = {
     ".zip": sb3.load_zip,
-    ".pkl": dope.load_dope,
+    ".d3": d3rlpy.load_d3,
+    ".npy": lambda path, _: np.load(path, allow_pickle=False),
     ".safetensors": _load_greedy,
     ".onnx": lambda path, _: exported.load_onnx(path),
+    **dict.fromkeys(PICKLE_SUFFIXES, _load_pickle),
+    **dict.fromkeys(fitted.BOOSTER_SUFFIXES, fitted.load_booster),
     **dict.fromkeys(HDF5_SUFFIXES, dope.load_d4rl),
-    **dict.fromkeys(TORCH_SUFFIXES, lambda path, _: exported.load_torch(path)),
+    **dict.fromkeys(TORCH_SUFFIXES, _load_torch),
     **dict.fromkeys(YAML_SUFFIXES, lambda path, _: user_code.instantiate_target(user_code.read_yaml(path))),
 }
 
@@ -49,35 +75,65 @@ READERS: dict[str, Callable[[Path, PolicyOptions], Any]] = {
 def load_policy(source: Any, *, data: Transitions | None = None, **options: Any) -> Policy:
     """One policy: a file, `file.py:name`, `module:name`, a `_target_` mapping, a live model or a callable.
 
-    The source "clone" imitates the log `data`. `options` are the fields of `PolicyOptions`.
+    The sources "clone", "column:NAME" and "column:prefix*", and an array with an entry for each row, need the
+    log as `data`. `options` are the fields of `PolicyOptions`.
     """
     if _has_own_options(source):
         own = dict(source)
         return load_policy(own.pop("source"), data=data, **options | own)
     settings = _settings(options)
-    is_named = isinstance(source, str | os.PathLike)
-    if isinstance(source, str) and source == CLONE:
-        if data is None:
-            raise InputError(f"The policy '{CLONE}' is fitted to a log. Give the log as data=.")
-        policy: Any = clone_logging_policy(data)
-    elif is_named:
-        policy = _load_named(os.path.expanduser(source), settings)
+    if _is_in_the_log(source):
+        found = source
+    elif isinstance(source, str | os.PathLike):
+        found = _load_named(os.path.expanduser(source), settings)
     else:
-        policy = user_code.instantiate_target(source) if _is_target(source) else source
-    if is_live_agent(policy):
-        policy = load_live_agent(policy, settings)
-    if not callable(policy):
-        raise InputError(
-            f"{source if is_named else 'The policy'} is a {type(policy).__name__}, which can't be called. "
-            "Give a function or a module from a batch of observations to a batch of actions."
-        )
+        found = user_code.instantiate_target(source) if _is_target(source) else source
+    label = f"The policy {os.fspath(source)!r}" if isinstance(source, str | os.PathLike) else "The policy"
+    policy = _as_policy(found, data, settings, label)
     take_mode = bool(settings.deterministic)
     is_from_script = isinstance(source, str) and ".py:" in source  # The wrapper makes it picklable.
     if settings.noise or settings.clip or take_mode or is_from_script:
         space = None if data is None else data.action_space
         return Adjusted(policy, float(settings.noise), space, settings.clip, take_mode)
-    loaded: Policy = policy
-    return loaded
+    return policy
+
+
+def _is_in_the_log(source: Any) -> bool:
+    return isinstance(source, str) and (source == CLONE or source.startswith(COLUMN))
+
+
+def _is_array(source: Any) -> bool:
+    is_numbers = isinstance(source, list) and bool(source) and isinstance(source[0], Number)
+    return is_numbers or isinstance(source, np.ndarray | torch.Tensor | pd.Series | pd.DataFrame)
+
+
+def _as_policy(found: Any, data: Transitions | None, settings: PolicyOptions, label: str) -> Policy:
+    if _is_in_the_log(found) or _is_array(found):
+        if data is None:
+            raise InputError(f"{label} needs its log. Give the log as data=.")
+        if isinstance(found, str) and found == CLONE:
+            return clone_logging_policy(data)
+        try:
+            if isinstance(found, str):
+                return columns.load_columns(found.removeprefix(COLUMN), data, settings.labels)
+            return columns.load_array(found, data, settings.labels)
+        except InputError as error:
+            raise InputError(f"{label} {error}") from None
+    if is_live_agent(found):
+        return load_live_agent(found, settings)
+    table = None if data is None else data.table
+    if callable(found):
+        # One setting may cover a list of sources, of which only the user's own functions take frames.
+        is_ours = type(found).__module__.startswith("deep_minmax.")
+        takes_frames = settings.inputs == "frame" and not is_ours
+        return FramePolicy(found, numbering=settings.labels, table=table) if takes_frames else found
+    if hasattr(found, "predict"):
+        sampled = settings.deterministic is False
+        return fitted.ModelPolicy(found, sampled, numbering=settings.labels, table=table)
+    raise InputError(
+        f"{label} is a {type(found).__name__}, which can't be called. "
+        "Give a fitted model, or a function or a module from a batch of observations to a batch of actions."
+    )
 
 
 def load_policies(sources: Any, *, data: Transitions | None = None, **options: Any) -> dict[str, Policy]:
@@ -127,12 +183,12 @@ def _expanded(source: Any, options: dict[str, Any]) -> Iterator[tuple[Any, dict[
     if _has_own_options(source):
         own = dict(source)
         yield from _expanded(own.pop("source"), options | own)
-    elif isinstance(source, str | os.PathLike) and source != CLONE:
+    elif isinstance(source, str | os.PathLike) and not _is_in_the_log(source):
         text = os.path.expanduser(source)
         files = find_policy_files(text, _settings(options).trust_code)
         singles: Sequence[Path | str] = files or [Path(text) if os.path.isfile(text) else text]
         yield from ((each, options) for each in singles)
-    elif isinstance(source, Sequence) and not isinstance(source, str | bytes):
+    elif isinstance(source, Sequence) and not isinstance(source, str | bytes) and not _is_array(source):
         for each in source:
             yield from _expanded(each, options)
     else:
@@ -140,6 +196,8 @@ def _expanded(source: Any, options: dict[str, Any]) -> Iterator[tuple[Any, dict[
 
 
 def _name(source: Any) -> str:
+    if _is_in_the_log(source):
+        return str(source).removeprefix(COLUMN)
     if isinstance(source, str):
         home, _, name = source.rpartition(":")
         return Path(home or name).stem if home.endswith(".onnx") or not home else name

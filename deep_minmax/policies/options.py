@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from deep_minmax.core.errors import InputError
 
 CLONE = "clone"  # The source that means the policy cloned from the log.
+COLUMN = "column:"  # Begins a source that names columns of the log.
 NO_STATISTICS = "none"
 
 
@@ -13,7 +15,7 @@ NO_STATISTICS = "none"
 class PolicyOptions:
     """The keywords of `load_policy` and `load_policies`."""
 
-    # None: Stable-Baselines3 agents take their best action, and any other policy is sampled if it is random.
+    # None: saved agents and fitted models take their best action, and any other random policy is sampled.
     deterministic: bool | None = None
     # Gaussian noise, as a share of the action bound, or the chance of a uniformly random discrete action.
     noise: float = 0.0
@@ -21,11 +23,19 @@ class PolicyOptions:
     clip: bool = False
     # The file of an agent's VecNormalize statistics, or "none". None: look beside the agent.
     vecnormalize: str | None = None
-    # Let a folder's TorchScript and torch.export files load, although they can run code.
+    # Let pickled models, and a folder's TorchScript and torch.export files, load although they can run code.
     trust_code: bool = False
+    # What a function is given: "tensor", or "frame" for a dataframe of the log's observation columns.
+    inputs: str = "tensor"
+    # The action that each of the numbers 0, 1, ... stands for, where a model or an array has no labels.
+    labels: list[Any] | None = None
 
     def __post_init__(self) -> None:
         check_noise(self.noise)
+        if self.inputs not in ("tensor", "frame"):
+            raise InputError(f"The policy option inputs is {self.inputs!r}. Give tensor or frame.")
+        if isinstance(self.labels, str):
+            raise InputError(f"The policy option labels is {self.labels!r}. Give a list, as in [wait,drug].")
         for name in ("deterministic", "clip", "trust_code"):
             if getattr(self, name) not in (True, False, None):
                 raise InputError(f"The policy option {name} is {getattr(self, name)!r}. Give true or false.")
