@@ -37,9 +37,17 @@ def _identity_of_0_2(stored: Stored) -> Stored:
     }
 
 
+def _state_every_margin(result: Stored) -> Stored:
+    """Format 1 took an interval without margins as even on both sides. The new fields have defaults."""
+    for estimate in filter(None, [*result["estimates"], result.get("self_check")]):
+        if not estimate.get("margins") and estimate.get("low") is not None:
+            estimate["margins"] = {"coverage": (float(estimate["high"]) - float(estimate["low"])) / 2}
+    return result
+
+
 # A kind's first step takes version 1 to 2, and so on. To change a format, append a step.
 STEPS: dict[str, list[Callable[[Stored], Stored]]] = {
-    "result": [],
+    "result": [_state_every_margin],
     "identity": [dict, _identity_of_0_2],  # Version 2 only added a setting.
     "game": [],
     "greedy policy": [],

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from deep_minmax.results import wording
+
 Verdict = Literal["supported", "weak", "unsupported"]
 
 
@@ -15,6 +17,17 @@ class Gap:
     where: str = ""  # Such as "Kidneys = weak and Age > 71". Empty for anywhere.
     share: float = math.nan  # Of the policy's steps.
     logged_share: float = 0.0  # How often the log does it there.
+
+    def __str__(self) -> str:
+        if self.action:
+            deed = f"chooses “{self.action}”" + (f" when {self.where}" if self.where else "")
+        else:
+            deed = f"reaches states where {self.where}" if self.where else "does what the log doesn't cover"
+        often = "" if math.isnan(self.share) else f", on {wording.share(self.share)} of its steps"
+        if not self.logged_share > 0:
+            return f"It {deed}{often}. The log {'never' if self.logged_share == 0 else 'almost never'} does."
+        there = " there" if self.action and self.where else ""
+        return f"It {deed}{often}. The log does on {wording.share(self.logged_share)} of its steps{there}."
 
 
 @dataclass(frozen=True)

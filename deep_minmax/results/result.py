@@ -1,32 +1,29 @@
-"""What an evaluation returns, and its stored form."""
+"""What an evaluation returns."""
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any
 
 from deep_minmax.assessment.scores import regret, relative_error, spearman
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.files import write_atomically
-from deep_minmax.results.ranking import (
+from deep_minmax.core.migrations import current_version, migrated
+from deep_minmax.results.comparisons import (
     Difference,
-    Recommendation,
-    Standing,
-    by_value,
     chance_of_beating,
     difference,
+    erasing_strength,
     interval_held,
-    recommend,
 )
+from deep_minmax.results.ranking import Recommendation, Standing, by_value, choose, recommend
 from deep_minmax.results.records import Estimate, Gap, Measured, Subgroup, Verdict
+from deep_minmax.results.storage import from_json, to_json
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
 __all__ = ["RESULT_FILE", "Estimate", "Gap", "Measured", "Result", "Subgroup", "Verdict", "to_json"]
 
@@ -72,16 +69,35 @@ class Result:
         """The first policy's value minus the second's, with its 95% interval."""
         return difference(self.estimate(first, estimator), self.estimate(second, estimator))
 
+    def lift(self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False) -> Difference:
+        """A policy's value minus that of current practice, with a 95% interval that is paired on the log.
+
+        With `within_support`, it is the lift of `within_support(policy, data)`.
+        """
+        if self.logging_policy is None:
+            raise InputError(
+                "This result has no value for current practice: the log's returns are from its own starts. "
+                'Evaluate with starts="log".'
+            )
+        return difference(self._version(policy, estimator, within_support), self.logging_policy)
+
+    def sensitivity(self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False) -> float:
+        """The hidden confounding that would erase a policy's lift, as a factor on each logged action's odds.
+
+        It is 1 if there is no lift, and infinite if no strength that was tried erases it. It is NaN for
+        continuous actions, without intervals, and without a value for current practice.
+        """
+        estimate, current = self._version(policy, estimator, within_support), self.logging_policy
+        return erasing_strength(estimate, difference(estimate, current).value) if current else math.nan
+
     def recommendation(self, estimator: str | None = None) -> Recommendation:
-        """Which policy to choose, if any, and why. Rollouts play no part in it."""
+        """The best of the policies, and the `decision` against current practice. Rollouts play no part."""
         return recommend(self._estimates_from(estimator), self.logging_policy)
 
     def ranking(self, estimator: str | None = None) -> list[Standing]:
         """One estimator's policies, highest estimate first."""
         estimates = by_value(self._estimates_from(estimator))
-        recommended = self.recommendation(estimator).policy
-        best = next((estimate for estimate in estimates if estimate.policy == recommended), None)
-        standings = []
+        best, standings = choose(estimates), []
         for rank, estimate in enumerate(estimates, start=1):
             rollout = self.rollouts.get(estimate.policy)
             is_rival = estimate is not best and not estimate.failed
@@ -94,6 +110,7 @@ class Result:
                 rollout=rollout,
                 error=estimate.value - rollout.value if rollout else math.nan,
                 interval_held=interval_held(estimate, rollout),
+                lift=difference(estimate, self.logging_policy) if self.logging_policy else None,
             )
             standings.append(standing)
         return standings
@@ -129,7 +146,7 @@ class Result:
         """Write a .json file, or result.json in a folder. A failed write leaves the old file whole."""
         file = _result_file(path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        stored = {"format_version": FORMAT_VERSION, **to_json(self)}
+        stored = {"format_version": current_version("result"), **to_json(self)}
         write_atomically(file, json.dumps(stored, indent=1, allow_nan=False).encode())
         return file
 
@@ -138,11 +155,9 @@ class Result:
         """Read what `save` wrote."""
         file = _result_file(path)
         try:
-            stored = json.loads(file.read_bytes())
-            version = stored.pop("format_version")
-            if version <= FORMAT_VERSION:
-                result: Result = _from_json(cls, stored)
-                return result
+            result: Result = from_json(cls, migrated("result", json.loads(file.read_bytes())))
+        except InputError as error:
+            raise InputError(f"Can't read {file}. {error}") from error
         except OSError as error:
             raise InputError(f"Can't read {file}: {error.strerror}. Name a finished run's folder.") from error
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -150,7 +165,11 @@ class Result:
                 f"{file} is damaged, or is not a result of deep-minmax ({type(error).__name__}: {error}). "
                 "Run the evaluation again."
             ) from error
-        raise InputError(f"{file} has format version {version}, which needs a newer deep-minmax.")
+        return result
+
+    def _version(self, policy: str | None, estimator: str | None, within_support: bool) -> Estimate:
+        estimate = self.estimate(policy, estimator)
+        return (estimate.within_support or estimate) if within_support else estimate
 
     def _estimates_from(self, estimator: str | None) -> list[Estimate]:
         name = self.estimators[0] if estimator is None and self.estimates else estimator
@@ -161,40 +180,6 @@ class Result:
         return [estimate for estimate in self.estimates if estimate.estimator == name]
 
 
-def to_json(value: Any) -> Any:
-    """Records and arrays as strict JSON values: NaN becomes null, and infinities "inf" and "-inf"."""
-    if is_dataclass(value):
-        return {entry.name: to_json(getattr(value, entry.name)) for entry in fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
-    if hasattr(value, "tolist"):
-        return to_json(value.tolist())
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def _from_json(kind: Any, value: Any) -> Any:
-    """Undo `to_json`, by the annotations."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return None if value is None else _from_json(parts[0], value)
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = get_type_hints(kind)
-        return kind(**{key: _from_json(hints[key], item) for key, item in value.items() if key in hints})
-    if origin is dict:
-        return {key: _from_json(parts[1], item) for key, item in value.items()}
-    if origin in (list, tuple):
-        return origin(_from_json(parts[0], item) for item in value)
-    if origin is Literal and value not in parts:
-        raise ValueError(f"{value!r} is not one of {parts}")
-    if kind is float:
-        return math.nan if value is None else float(value)
-    return kind(value) if kind in (int, str) else value
-
-
 def _result_file(path: str | Path) -> Path:
     path = Path(path).expanduser()
     return path if path.is_file() or (path.suffix == ".json" and not path.is_dir()) else path / RESULT_FILE
@@ -202,14 +187,11 @@ def _result_file(path: str | Path) -> Path:
 
 def _flat(row: Standing) -> dict[str, Any]:
     estimate, rollout = row.estimate, row.rollout or Measured(math.nan, math.nan, 0)
-    lead = row.lead or Difference(math.nan, math.nan, math.nan)
     own = ("policy", "estimator", "value", "low", "high", "verdict", "failure", "seconds")
-    return {
+    columns = {
         **{name: getattr(estimate, name) for name in own},
         "rank": row.rank,
-        "lead": lead.value,
-        "lead_low": lead.low,
-        "lead_high": lead.high,
+        **_interval_columns("lead", row.lead),
         "chance_of_beating_logging": row.chance_of_beating_logging,
         "normalized_score": row.normalized_score,
         "rollout": rollout.value,
@@ -218,6 +200,17 @@ def _flat(row: Standing) -> dict[str, Any]:
         "relative_error": abs(row.error / rollout.value) if rollout.value else math.nan,
         "interval_held": row.interval_held,
         "reasons": " ".join(estimate.reasons),
+        **_interval_columns("lift", row.lift),
+        "sensitivity": erasing_strength(estimate, row.lift.value) if row.lift else math.nan,
+        "disagreement": estimate.disagreement,
+        "escape_chance": estimate.escape_chance,
+        "gaps": " ".join(map(str, estimate.gaps)),
+        **_interval_columns("within_support", estimate.within_support),
         **{f"{source}_margin": margin for source, margin in estimate.margins.items()},
-        **estimate.diagnostics,
     }
+    return columns | {key: value for key, value in estimate.diagnostics.items() if key not in columns}
+
+
+def _interval_columns(name: str, interval: Difference | Estimate | None) -> dict[str, float]:
+    shown = interval or Difference(math.nan, math.nan, math.nan)
+    return {name: shown.value, f"{name}_low": shown.low, f"{name}_high": shown.high}
