@@ -1,159 +1,170 @@
-"""A result as plain text cells and sentences, which the terminal and the report both lay out."""
+"""A result as tables, which the terminal and the report both lay out."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from deep_minmax.results.ranking import Standing, interval_held, number, percent, span
-from deep_minmax.results.result import Estimate, Measured, Result
+from deep_minmax.reporting.figures import Bar, Curve, Scale, curve, histogram
+from deep_minmax.reporting.sentences import measured, status
+from deep_minmax.results.comparisons import Difference, difference, interval_of, margins_of
+from deep_minmax.results.ranking import Standing
+from deep_minmax.results.records import Estimate
+from deep_minmax.results.result import Result
+from deep_minmax.results.wording import BLANK, Interval, number, percent, point, share, span, with_span
 
-BLANK = "–"
-TEXT_COLUMNS = ("Policy", "Verdict")
-DIAGNOSTICS = {
-    "neighbour_ratio": "Neighbour ratio",
-    "coverage_constant": "Estimated C",
+TEXT_COLUMNS = ("Policy", "Evidence", "Group")
+CAUTIOUS = "↳ cautious version"
+LIFT, LEAD, CHANCE = "Lift (95% interval)", "Against the best", "Beats current"
+MOST_COLUMNS = 6  # Of numbers or curves in one table, so that it fits a printed page.
+TITLES = {
+    "value": "Estimate",
+    "residual_rms": "Residual (RMS)",
+    "effective_sample_share": "Effective share of rows",
     "effective_sample_size": "Effective rows",
-    "effective_episodes": "Effective episodes",
-    "share_at_bound": "Share at bound",
-    "drift": "Drift",
-    "audit": "Audit",
-    "audit_floor": "Audit floor",
-    "model_error": "Model error",
+    "coverage_constant": "Coverage constant C",
 }
 
 
 @dataclass(frozen=True)
 class Row:
     status: str
-    cells: dict[str, str]
+    cells: dict[str, str | Curve]
+    bar: Bar | None = None
 
 
 @dataclass(frozen=True)
 class Table:
     rows: list[Row]
+    ticks: dict[str, float | None] = field(default_factory=dict)  # Of the bars' scale.
 
     @property
     def columns(self) -> list[str]:
         """The columns that have something in them."""
-        return [name for name in self.rows[0].cells if any(row.cells[name] != BLANK for row in self.rows)]
+        names = dict.fromkeys(name for row in self.rows for name in row.cells)
+        return [name for name in names if any(row.cells.get(name, BLANK) != BLANK for row in self.rows)]
+
+    def only(self, *names: str) -> "Table":
+        rows = [Row(r.status, {name: r.cells.get(name, BLANK) for name in names}, r.bar) for r in self.rows]
+        return Table(rows, self.ticks)
+
+    def in_parts(self) -> list["Table"]:
+        """Narrow tables, each of which starts with the first column. None if there is no other."""
+        first, *others = self.columns
+        count = math.ceil(len(others) / MOST_COLUMNS)
+        size = math.ceil(len(others) / max(count, 1))
+        return [self.only(first, *others[i * size : (i + 1) * size]) for i in range(count)]
 
 
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it can't steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+def ranking(result: Result, estimator: str) -> Table:
+    """Each policy and its cautious version, with a bar for its lift, or else for its value."""
+    current = result.logging_policy
+    zero = current.value if current else 0.0
+    entries: list[tuple[Estimate, dict[str, str], float]] = []
+    for row in result.ranking(estimator):
+        truth = row.rollout.value - zero if row.rollout else math.nan
+        entries.append((row.estimate, _standing_cells(row), truth))
+        if cautious := row.estimate.within_support:
+            entries.append((cautious, {"Policy": CAUTIOUS}, math.nan))
+    shown: list[Interval] = [difference(each, current) if current else each for each, _, _ in entries]
+    marks = [0.0] if current else []
+    for (estimate, _, truth), interval in zip(entries, shown, strict=True):
+        # An unsupported interval may be the whole range of returns, and would crush the others.
+        ends = [interval.low, interval.high] if status(estimate) in ("supported", "weak") else []
+        marks += [truth, *ends, *([] if estimate.failed else [interval.value])]
+    scale, rows = Scale.around(marks), []
+    for (estimate, own, truth), interval in zip(entries, shown, strict=True):
+        cells: dict[str, str | Curve] = {**own, "Evidence": status(estimate)}
+        if not estimate.failed:
+            cells |= {"Value": point(estimate), "95% interval": span(estimate)}
+            cells[LIFT] = with_span(interval, "+") if current else BLANK
+            cells["Acts differently"] = share(estimate.disagreement)
+        bar = None if estimate.failed else Bar(scale, interval, 0.0 if current else math.nan, truth)
+        rows.append(Row(status(estimate), cells, bar))
+    return Table(rows, scale.ticks())
 
 
-def status(estimate: Estimate) -> str:
-    return "failed" if estimate.failed else estimate.verdict or "unchecked"
+def overview(result: Result, estimator: str) -> Table:
+    """The ranking's columns that a decision needs, above a row for current practice."""
+    table = ranking(result, estimator)
+    if result.logging_policy:
+        current = interval_of(result.logging_policy)
+        cells = {"Policy": "Current practice", "Value": point(current), "95% interval": span(current)}
+        table.rows.append(Row("current", {**cells}))
+    return table.only("#", "Policy", "Evidence", LIFT, "Value", "95% interval", "Acts differently")
 
 
-def explanations(estimate: Estimate) -> list[str]:
-    return list(dict.fromkeys([*filter(None, [estimate.failure]), *estimate.reasons]))
+def comparison(result: Result, estimator: str) -> Table:
+    """The policies against the recommended one, and against their rollouts."""
+    return Table([Row(status(row.estimate), {**_standing_cells(row)}) for row in result.ranking(estimator)])
 
 
-def measured(value: Measured | None) -> str:
-    return f"{number(value.value)} ± {value.standard_error:.2g}".removesuffix(" ± nan") if value else BLANK
+def subgroups(estimate: Estimate) -> Table:
+    lifts = [Difference(group.lift, group.low, group.high) for group in estimate.subgroups]
+    scale = Scale.around([0.0, *(mark for lift in lifts for mark in (lift.value, lift.low, lift.high))])
+    rows = [
+        Row(
+            status(estimate),
+            {"Group": group.label, LIFT: with_span(lift, "+"), "Episodes": f"{group.episodes:,}"},
+            Bar(scale, lift, 0.0),
+        )
+        for group, lift in zip(estimate.subgroups, lifts, strict=True)
+    ]
+    return Table(rows, scale.ticks())
 
 
-def quantity(result: Result) -> str:
-    """What the values are."""
-    if result.gamma == 1:
-        return f"Return over {result.horizon:,} steps"
-    return f"Discounted return, γ = {result.gamma:g}" + (
-        f", {result.horizon:,} steps" if result.horizon else ""
-    )
-
-
-def ranking_table(result: Result, estimator: str) -> Table:
-    return Table([Row(status(row.estimate), _ranking_cells(row)) for row in result.ranking(estimator)])
-
-
-def diagnostics_table(result: Result, estimator: str) -> Table:
+def margins(estimates: Iterable[Estimate]) -> Table:
     rows = []
-    for estimate in (row.estimate for row in result.ranking(estimator)):
-        cells = {"Policy": estimate.policy, "Verdict": status(estimate)}
-        for source in ("sampling", "fitting", "coverage"):
-            cells[f"{source.capitalize()} ±"] = number(estimate.margins.get(source, math.nan))
-        cells |= {
-            title: number(estimate.diagnostics.get(key, math.nan)) for key, title in DIAGNOSTICS.items()
+    for estimate in estimates:
+        parts = margins_of(estimate)
+        cells: dict[str, str | Curve] = {
+            "Policy": estimate.policy,
+            "Sampling ±": number(parts.sampling),
+            "Fitting ±": number(parts.fitting),
+            "Chance of leaving the log": share(estimate.escape_chance),
+            "Unknown below": number(estimate.unknown_below or math.nan),
+            "Unknown above": number(estimate.unknown_above or math.nan),
         }
         rows.append(Row(status(estimate), cells))
     return Table(rows)
 
 
-def scores_sentence(result: Result, estimator: str) -> str:
-    """How the estimates did against the rollouts. Empty without rollouts."""
-    scores = result.scores(estimator)
-    parts = [f"{key} {value:.2f}" for key, value in scores.items() if key.startswith("regret")]
-    if math.isfinite(scores.get("spearman", math.nan)):
-        parts.insert(0, f"Spearman {scores['spearman']:.2f}")
-    if math.isfinite(scores.get("relative_error", math.nan)):
-        parts.insert(0, f"relative error {scores['relative_error']:.1%}")
-    held = [row.interval_held for row in result.ranking(estimator) if row.interval_held is not None]
-    if held:
-        parts.append(f"{sum(held)} of {len(held)} intervals held")
-    return f"Against rollouts: {', '.join(parts)}." if parts else ""
+def diagnostics(estimates: Iterable[Estimate]) -> Table:
+    return Table(
+        [
+            Row(status(e), {"Policy": e.policy, **{_title(k): number(v) for k, v in e.diagnostics.items()}})
+            for e in estimates
+        ]
+    )
 
 
-def logging_sentences(result: Result) -> list[str]:
-    """The logging policy's value and the self-check, where the result has them."""
-    logged, check = result.logging_policy, result.self_check
-    lines = []
-    if logged:
-        lines.append(
-            f"The logging policy is worth {measured(logged)}, by {logged.episodes:,} logged episodes."
-        )
-    if check and check.failed:
-        lines.append(f"Self-check: the estimate for the cloned logging policy failed. {check.failure or ''}")
-    elif check:
-        outcome = {
-            True: " Its interval holds the logged value.",
-            False: " Its interval misses the logged value.",
-            None: "",
-        }[interval_held(check, logged)]
-        interval = "" if math.isnan(check.low) else f"{span(check)}, "
-        lines.append(
-            f"Self-check: the cloned logging policy is estimated at {number(check.value)} "
-            f"({interval}{status(check)}).{outcome}"
-        )
-    return lines
+def training(result: Result, estimates: Sequence[Estimate]) -> Table:
+    rows = []
+    for estimate in estimates:
+        curves, rollout = dict(estimate.curves), result.rollouts.get(estimate.policy)
+        steps, truth = curves.pop("step", []), {"value": rollout.value} if rollout else {}
+        drawn = {_title(key): curve(steps, ys, truth.get(key, math.nan)) for key, ys in curves.items()}
+        drawn["Weights"] = histogram(estimate.weight_histogram)
+        cells = {title: each or BLANK for title, each in drawn.items()}
+        rows.append(Row(status(estimate), {"Policy": estimate.policy, **cells}))
+    return Table(rows)
 
 
-def facts(summary: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """A log's summary as labelled lines, without its notes and warnings."""
-    for key, value in summary.items():
-        label = f"{prefix}{key.replace('_', ' ')}"
-        if key in ("notes", "warnings") or value is None:
-            continue
-        if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
-            yield from facts(value, f"{label}: ")
-        else:
-            yield label.capitalize(), _fact(value)
+def _title(key: str) -> str:
+    return TITLES.get(key, key.replace("_", " ").capitalize())
 
 
-def _fact(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return ", ".join(f"{key.replace('_', ' ')} {_fact(item)}" for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_fact, value))
-    return number(value) if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
-
-
-def _ranking_cells(row: Standing) -> dict[str, str]:
+def _standing_cells(row: Standing) -> dict[str, str]:
     estimate = row.estimate
     seeds = [value for value in estimate.seed_values if math.isfinite(value)]
     return {
         "#": str(row.rank or BLANK),
         "Policy": estimate.policy,
-        "Estimate": "failed" if estimate.failed else number(estimate.value),
-        "95% interval": BLANK if estimate.failed else span(estimate),
-        "Verdict": status(estimate),
-        "Rollouts": measured(row.rollout),
-        "Error": BLANK if estimate.failed else number(round(row.error, 6), "+"),
+        "Value": BLANK if estimate.failed else point(estimate),
+        LEAD: with_span(row.lead, "+") if row.lead else BLANK,
+        CHANCE: BLANK if status(estimate) == "unsupported" else percent(row.chance_of_beating_logging),
+        "Rollouts ± s.e.": measured(row.rollout) if row.rollout else BLANK,
+        "Error": BLANK if estimate.failed else number(float(f"{round(row.error, 6):.3g}"), "+"),
         "Held": {True: "yes", False: "no", None: BLANK}[row.interval_held],
-        "Beats log": percent(row.chance_of_beating_logging),
         "D4RL score": BLANK if estimate.failed else number(row.normalized_score),
         "Range over seeds": f"{number(min(seeds))} to {number(max(seeds))}" if seeds else BLANK,
-        "Minus the choice": f"{number(row.lead.value, '+')} ({span(row.lead)})" if row.lead else BLANK,
     }
