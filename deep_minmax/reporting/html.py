@@ -34,7 +34,7 @@ def _template() -> jinja2.Template:
         loader=jinja2.PackageLoader("deep_minmax.reporting", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: sentences.printable(value) if type(value) is str else value,
+        finalize=lambda value: tables.printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )

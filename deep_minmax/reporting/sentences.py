@@ -1,7 +1,6 @@
 """A result in plain words, for the terminal and the report."""
 
 import math
-import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,6 @@ MEANINGS = {
     "failed": "the estimator gave no number",
 }
 GAPS_IN_ANSWER = 3
-_JOINERS = "\n\u200c\u200d"  # Persian, Indic scripts and emoji need the two of zero width.
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,6 @@ class Answer:
     choice: list[str]  # The best of several policies, where the headline is about current practice.
     gaps: list[str]
     policy: str | None  # The one that the answer is about.
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it can't steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(
-        c if c.isprintable() or c in _JOINERS or unicodedata.category(c) == "Zs" else ascii(c)[1:-1]
-        for c in text
-    )
 
 
 def status(estimate: Estimate) -> str:
@@ -145,7 +133,9 @@ def assumptions(result: Result) -> list[str]:
             if result.config.get("return_range")
             else "judging by the log. Give return_range if it could be worse, or better"
         )
-        lines.append(f"Where a policy leaves what the log covers, the rest is worth {low} to {high}, {source}.")
+        lines.append(
+            f"Where a policy leaves what the log covers, the rest is worth {low} to {high}, {source}."
+        )
     return lines
 
 
@@ -166,7 +156,9 @@ def current_practice(result: Result) -> list[str]:
             False: ". That misses what the logged episodes earned, so the other estimates may be off too",
             None: "",
         }[interval_held(check, logged)]
-        lines.append(f"As a self-check, the same method puts current practice at {with_span(check)}{outcome}.")
+        lines.append(
+            f"As a self-check, the same method puts current practice at {with_span(check)}{outcome}."
+        )
     return lines
 
 

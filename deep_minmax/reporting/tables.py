@@ -1,6 +1,7 @@
 """A result as tables, which the terminal and the report both lay out."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ TEXT_COLUMNS = ("Policy", "Evidence", "Group")
 CAUTIOUS = "↳ cautious version"
 LIFT, LEAD, CHANCE = "Lift (95% interval)", "Against the best", "Beats current"
 MOST_COLUMNS = 6  # Of numbers or curves in one table, so that it fits a printed page.
+_JOINERS = "\n\u200c\u200d"  # Persian, Indic scripts and emoji need the two of zero width.
 TITLES = {
     "value": "Estimate",
     "residual_rms": "Residual (RMS)",
@@ -53,6 +55,16 @@ class Table:
         count = math.ceil(len(others) / MOST_COLUMNS)
         size = math.ceil(len(others) / max(count, 1))
         return [self.only(first, *others[i * size : (i + 1) * size]) for i in range(count)]
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it can't steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(
+        c if c.isprintable() or c in _JOINERS or unicodedata.category(c) == "Zs" else ascii(c)[1:-1]
+        for c in text
+    )
 
 
 def ranking(result: Result, estimator: str) -> Table:

@@ -127,7 +127,9 @@ def decide(estimates: Sequence[Estimate], current: Measured | None) -> Decision 
     best = max(candidates, key=lambda each: each.lift.value)
     if all(each.lift.high < 0 for each in candidates):
         return Decision("keep", f"{KEEP}: it beats every policy that this log can judge", best.reasons())
-    reasons = best.reasons(*([_why_unproven(best, count)] if best.lift.low > 0 else []), _why_not_collect(best))
+    reasons = best.reasons(
+        *([_why_unproven(best, count)] if best.lift.low > 0 else []), _why_not_collect(best)
+    )
     return Decision("keep", f"{KEEP}: no policy is shown to be better", reasons)
 
 
@@ -152,7 +154,9 @@ def _why_not_collect(candidate: _Candidate) -> str:
             "practice earns after them could erase the lift. Log longer episodes, or set a horizon."
         )
     if math.isinf(candidate.growth):
-        return "More episodes alone are unlikely to settle it: the estimator's own error could erase the lift."
+        return (
+            "More episodes alone are unlikely to settle it: the estimator's own error could erase the lift."
+        )
     return f"Showing so small a lift would take over {MOST_GROWTH} times as many episodes."
 
 

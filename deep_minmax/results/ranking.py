@@ -73,7 +73,9 @@ def recommend(estimates: Sequence[Estimate], logging_policy: Measured | None) ->
             + (" The logging policy is the better choice." if chance < 0.05 else "")
         )
     if unjudged := [estimate.policy for estimate in ranked if not is_eligible(estimate)]:
-        reasons.append(f"Left out as unsupported, unchecked or failed, and possibly better: {some(unjudged)}.")
+        reasons.append(
+            f"Left out as unsupported, unchecked or failed, and possibly better: {some(unjudged)}."
+        )
     if len(estimates) == 1:
         headline = f"{best.policy} is worth about {point(best)}"
     elif riskier:

@@ -69,7 +69,9 @@ class Result:
         """The first policy's value minus the second's, with its 95% interval."""
         return difference(self.estimate(first, estimator), self.estimate(second, estimator))
 
-    def lift(self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False) -> Difference:
+    def lift(
+        self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False
+    ) -> Difference:
         """A policy's value minus that of current practice, with a 95% interval that is paired on the log.
 
         With `within_support`, it is the lift of `within_support(policy, data)`.
@@ -81,7 +83,9 @@ class Result:
             )
         return difference(self._version(policy, estimator, within_support), self.logging_policy)
 
-    def sensitivity(self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False) -> float:
+    def sensitivity(
+        self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False
+    ) -> float:
         """The hidden confounding that would erase a policy's lift, as a factor on each logged action's odds.
 
         It is 1 if there is no lift, and infinite if no strength that was tried erases it. It is NaN for
