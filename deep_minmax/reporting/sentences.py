@@ -30,10 +30,15 @@ class Answer:
     choice: list[str]  # The best of several policies, where the headline is about current practice.
     gaps: list[str]
     policy: str | None  # The one that the answer is about.
+    cautious: bool = False  # Whether it is about that policy's cautious version.
 
 
 def status(estimate: Estimate) -> str:
     return "failed" if estimate.failed else estimate.verdict or "unchecked"
+
+
+def statuses(result: Result) -> set[str]:
+    return {status(version) for each in result.estimates for version in (each, each.within_support) if version}
 
 
 def quantity(result: Result) -> str:
@@ -49,18 +54,17 @@ def answer(result: Result) -> Answer:
     estimates = [row.estimate for row in result.ranking()]
     decision, policy = best.decision, (best.decision and best.decision.policy) or best.policy
     with_gaps = sorted((each for each in estimates if each.gaps), key=lambda each: each.policy != policy)
-    gaps = [f"{each.policy}: {gap}" for each in with_gaps for gap in each.gaps[:1]]
+    gaps = [f"“{each.policy}”: {gap}" for each in with_gaps for gap in each.gaps[:1]]
     if (unshown := len(gaps) - GAPS_IN_ANSWER) > 0:
         gaps[GAPS_IN_ANSWER:] = [f"And {unshown} more of the policies. The report has each one's gaps."]
     if decision is None:
         return Answer("undecided", best.headline, best.reasons, [], gaps, policy)
     reasons = list(decision.reasons)
     if decision.policy is not None:
-        given = result.estimate(decision.policy)
-        chosen = (decision.within_support and given.within_support) or given
+        chosen = result.estimate(decision.policy, within_support=decision.within_support)
         reasons += [*disagreement(chosen), *_harmed_groups(result, chosen), *sensitivity(result, chosen)]
     choice = [f"{best.headline}.", *best.reasons[1:]] if best.policy and len(estimates) > 1 else []
-    return Answer(decision.action, decision.headline, reasons, choice, gaps, policy)
+    return Answer(decision.action, decision.headline, reasons, choice, gaps, policy, decision.within_support)
 
 
 def warnings(result: Result) -> list[str]:
@@ -108,13 +112,10 @@ def sensitivity(result: Result, estimate: Estimate) -> list[str]:
     erasing, doubting = (erasing_strength(estimate, each) for each in (lift.value, lift.low))
     if not erasing > 1:
         return []
-    opening = "If something that the log leaves out swayed both the logged choices and the outcome, it would"
-    if math.isinf(erasing):
-        factor = f"more than {max(estimate.confounding['strength']):.3g}"
-    else:
-        factor = f"{erasing:.3g}"
-    doubt = f", and by {doubting:.3g} to put it in doubt" if 1 < doubting < math.inf else ""
-    return [f"{opening} have to change a choice's odds by a factor of {factor} to erase the lift{doubt}."]
+    opening = "Something that the log leaves out, and that swayed both the choices and the outcome, would"
+    factor = f"more than {max(estimate.confounding['strength']):.3g}" if math.isinf(erasing) else f"{erasing:.3g}"
+    doubt = f", and {doubting:.3g}-fold to put it in doubt" if 1 < doubting < math.inf else ""
+    return [f"{opening} have to change a choice's odds {factor}-fold to erase the lift{doubt}."]
 
 
 def assumptions(result: Result) -> list[str]:

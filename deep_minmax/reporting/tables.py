@@ -15,7 +15,8 @@ from deep_minmax.results.wording import BLANK, Interval, number, percent, point,
 
 TEXT_COLUMNS = ("Policy", "Evidence", "Group")
 CAUTIOUS = "↳ cautious version"
-LIFT, LEAD, CHANCE = "Lift (95% interval)", "Against the best", "Beats current"
+VALUE, LIFT = "Value (95% interval)", "Lift (95% interval)"
+LEAD, CHANCE = "Against the best", "Beats current"
 MOST_COLUMNS = 6  # Of numbers or curves in one table, so that it fits a printed page.
 _JOINERS = "\n\u200c\u200d"  # Persian, Indic scripts and emoji need the two of zero width.
 TITLES = {
@@ -87,7 +88,7 @@ def ranking(result: Result, estimator: str) -> Table:
     for (estimate, own, truth), interval in zip(entries, shown, strict=True):
         cells: dict[str, str | Curve] = {**own, "Evidence": status(estimate)}
         if not estimate.failed:
-            cells |= {"Value": point(estimate), "95% interval": span(estimate)}
+            cells |= {"Value": point(estimate), "95% interval": span(estimate), VALUE: with_span(estimate)}
             cells[LIFT] = with_span(interval, "+") if current else BLANK
             cells["Acts differently"] = share(estimate.disagreement)
         bar = None if estimate.failed else Bar(scale, interval, 0.0 if current else math.nan, truth)
@@ -99,10 +100,9 @@ def overview(result: Result, estimator: str) -> Table:
     """The ranking's columns that a decision needs, above a row for current practice."""
     table = ranking(result, estimator)
     if result.logging_policy:
-        current = interval_of(result.logging_policy)
-        cells = {"Policy": "Current practice", "Value": point(current), "95% interval": span(current)}
-        table.rows.append(Row("current", {**cells}))
-    return table.only("#", "Policy", "Evidence", LIFT, "Value", "95% interval", "Acts differently")
+        value = with_span(interval_of(result.logging_policy))
+        table.rows.append(Row("current", {"Policy": "Current practice", VALUE: value}))
+    return table.only("#", "Policy", "Evidence", LIFT, VALUE, "Acts differently")
 
 
 def comparison(result: Result, estimator: str) -> Table:

@@ -41,7 +41,7 @@ class _Candidate:
 
     @property
     def name(self) -> str:
-        return f"The cautious version of {self.policy}" if self.cautious else self.policy
+        return f"{'A cautious version of ' if self.cautious else ''}“{self.policy}”"
 
     @property
     def lift(self) -> Difference:
@@ -73,8 +73,8 @@ class _Candidate:
             f"{point(self.lift, '+')}, with a 95% interval of {span(self.lift, '+')}."
         )
         cautious = (
-            f"The cautious version acts as {self.policy} does, but follows current practice wherever the "
-            "log can't vouch for it. dm.within_support(policy, data) builds it."
+            "The cautious version follows current practice wherever the log can't vouch for the policy. "
+            "dm.within_support builds it."
         )
         return [lift, *([cautious] if self.cautious else []), *more]
 

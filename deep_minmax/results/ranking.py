@@ -69,7 +69,7 @@ def recommend(estimates: Sequence[Estimate], logging_policy: Measured | None) ->
         reasons.append(f"It leads {others[0].policy} by {with_span(difference(best, others[0]))}.")
     if not math.isnan(chance := chance_of_beating(best, logging_policy)):
         reasons.append(
-            f"Its chance of beating the logging policy is {percent(chance)}."
+            f"Its chance of beating the logging policy (current practice) is {percent(chance)}."
             + (" The logging policy is the better choice." if chance < 0.05 else "")
         )
     if unjudged := [estimate.policy for estimate in ranked if not is_eligible(estimate)]:

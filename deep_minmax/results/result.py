@@ -53,14 +53,17 @@ class Result:
     def estimators(self) -> list[str]:
         return list(dict.fromkeys(estimate.estimator for estimate in self.estimates))
 
-    def estimate(self, policy: str | None = None, estimator: str | None = None) -> Estimate:
-        """One policy's estimate: by default the only policy's, from the first estimator that has one."""
+    def estimate(self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False) -> Estimate:
+        """One policy's estimate: by default the only policy's, from the first estimator that has one.
+
+        With `within_support`, it is that of `within_support(policy, data)`.
+        """
         if policy is None and len(self.policies) == 1:
             policy = self.policies[0]
         for name in self.estimators if estimator is None else [estimator]:
             for estimate in self._estimates_from(name):
                 if estimate.policy == policy:
-                    return estimate
+                    return (estimate.within_support or estimate) if within_support else estimate
         problem = "Name a policy" if policy is None else f"There is no estimate for the policy {policy!r}"
         names = self.policies if estimator is None else [e.policy for e in self._estimates_from(estimator)]
         raise InputError(f"{problem}. Choose from: {', '.join(names)}.")
@@ -74,14 +77,14 @@ class Result:
     ) -> Difference:
         """A policy's value minus that of current practice, with a 95% interval that is paired on the log.
 
-        With `within_support`, it is the lift of `within_support(policy, data)`.
+        Current practice is the policy that made the log. The arguments are those of `estimate`.
         """
         if self.logging_policy is None:
             raise InputError(
                 "This result has no value for current practice: the log's returns are from its own starts. "
                 'Evaluate with starts="log".'
             )
-        return difference(self._version(policy, estimator, within_support), self.logging_policy)
+        return difference(self.estimate(policy, estimator, within_support=within_support), self.logging_policy)
 
     def sensitivity(
         self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False
@@ -91,7 +94,7 @@ class Result:
         It is 1 if there is no lift, and infinite if no strength that was tried erases it. It is NaN for
         continuous actions, without intervals, and without a value for current practice.
         """
-        estimate, current = self._version(policy, estimator, within_support), self.logging_policy
+        estimate, current = self.estimate(policy, estimator, within_support=within_support), self.logging_policy
         return erasing_strength(estimate, difference(estimate, current).value) if current else math.nan
 
     def recommendation(self, estimator: str | None = None) -> Recommendation:
@@ -170,10 +173,6 @@ class Result:
                 "Run the evaluation again."
             ) from error
         return result
-
-    def _version(self, policy: str | None, estimator: str | None, within_support: bool) -> Estimate:
-        estimate = self.estimate(policy, estimator)
-        return (estimate.within_support or estimate) if within_support else estimate
 
     def _estimates_from(self, estimator: str | None) -> list[Estimate]:
         name = self.estimators[0] if estimator is None and self.estimates else estimator
