@@ -30,7 +30,7 @@ class Scale:
 
     def ticks(self) -> dict[str, float | None]:
         """A few round values' places, by their labels."""
-        least = (self.high - self.low) / 5
+        least = (self.high - self.low) / 4
         if not 1e-300 < least < 1e300:
             return {}
         unit = 10.0 ** math.floor(math.log10(least))

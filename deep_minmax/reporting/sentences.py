@@ -17,6 +17,7 @@ MEANINGS = {
     "unchecked": "intervals were off, so nothing checked the number",
     "failed": "the estimator gave no number",
 }
+UNCONFOUNDED = "This assumes that whoever made the logged choices acted only on what the log records."
 GAPS_IN_ANSWER = 3
 
 
@@ -62,8 +63,10 @@ def answer(result: Result) -> Answer:
     reasons = list(decision.reasons)
     if decision.policy is not None:
         chosen = result.estimate(decision.policy, within_support=decision.within_support)
-        reasons += [*disagreement(chosen), *_harmed_groups(result, chosen), *sensitivity(result, chosen)]
-    choice = [f"{best.headline}.", *best.reasons[1:]] if best.policy and len(estimates) > 1 else []
+        reasons += [*disagreement(chosen), *_harmed_groups(result, chosen)]
+        reasons += sensitivity(result, chosen) or [UNCONFOUNDED]
+    unsaid = [line for line in best.reasons[1:] if not any(line in reason for reason in reasons)]
+    choice = [f"{best.headline}.", *unsaid] if best.policy and len(estimates) > 1 else []
     return Answer(decision.action, decision.headline, reasons, choice, gaps, policy, decision.within_support)
 
 

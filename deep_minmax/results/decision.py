@@ -72,11 +72,15 @@ class _Candidate:
             f"{self.name} is worth {worth}, against {current} for current practice. That is a lift of "
             f"{point(self.lift, '+')}, with a 95% interval of {span(self.lift, '+')}."
         )
-        cautious = (
-            "The cautious version follows current practice wherever the log can't vouch for the policy. "
-            "dm.within_support builds it."
-        )
-        return [lift, *([cautious] if self.cautious else []), *more]
+        lines = [lift]
+        if self.cautious:
+            lines.append(
+                "The cautious version follows current practice wherever the log can't vouch for the policy. "
+                "dm.within_support builds it."
+            )
+        if self.estimate.verdict == "weak":
+            lines.append(" ".join(["The evidence for its value is weak.", *self.estimate.reasons]))
+        return [*lines, *more]
 
 
 def is_eligible(estimate: Estimate) -> bool:

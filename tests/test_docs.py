@@ -1,0 +1,49 @@
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Pages whose examples don't run in an empty folder.
+EXPECTED_FAILURES = ["README.md", "docs/logs.md", "docs/policies.md", "docs/tutorial.md"]
+
+
+def examples(page):
+    """Its Python blocks, each on its own line numbers, so that a traceback points into the page."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    blocks = re.finditer(r"^```python\n(.*?)^```$", text, re.M | re.S)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+def pages():
+    for file in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        if examples(page := file.relative_to(ROOT).as_posix()):
+            yield pytest.param(page, marks=pytest.mark.xfail(page in EXPECTED_FAILURES, reason="Can't run."))
+
+
+def check_the_tutorial(names):
+    # The true values are those that examples/make_stays.py prints.
+    result, decision = names["result"], names["decision"]
+    assert (decision.action, decision.policy, decision.within_support) == ("switch", "treat everyone", True)
+    assert decision.lift.low < TRUE_LIFT < decision.lift.high
+    assert result.estimate("treat everyone").verdict != "supported"
+    assert "Kidneys = weak" in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", list(pages()))
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for example in examples(page):
+        exec(compile(example, ROOT / page, "exec"), names)
+    if page == "docs/tutorial.md":
+        check_the_tutorial(names)
+
+
+def test_the_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
+    written = script["PAGE"].read_text(encoding="utf-8")
+    assert written == script["reference"](), "Run python scripts/write_reference.py."
