@@ -24,6 +24,7 @@ _HOMES = {
     "evaluate": "evaluation",
     "Estimate": "results.result",
     "Result": "results.result",
+    "write_report": "reporting.html",
 }
 __all__ = list(_HOMES)
 

@@ -16,7 +16,7 @@ RULES: dict[str, Rule] = {
     "current practice": lambda severity, weak: np.clip(0.05 + 0.06 * severity, 0.2, 0.6) * ~weak,
     "treat everyone": lambda severity, weak: np.ones_like(severity),
     "treat everyone, within support": lambda severity, weak: 1.0 * ~weak,
-    "treat the severe": lambda severity, weak: 1.0 * ((severity > 7) & ~weak),
+    "treat nobody": lambda severity, weak: np.zeros_like(severity),
 }
 
 

@@ -24,7 +24,9 @@ OTHERS = {
 
 
 def reference() -> str:
-    named = {f"dm.{name}": getattr(dm, name) for name in sorted(dm.__all__, key=lambda n: (n[0].isupper(), n))}
+    named = {
+        f"dm.{name}": getattr(dm, name) for name in sorted(dm.__all__, key=lambda n: (n[0].isupper(), n))
+    }
     dotted = [f"deep_minmax.{module}.{name}" for module, names in OTHERS.items() for name in names]
     named |= {name: each for name in dotted if (each := resolve_name(name)) not in named.values()}
     parts = [

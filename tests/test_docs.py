@@ -27,7 +27,7 @@ def check_the_tutorial(names):
     # The true values are those that examples/make_stays.py prints.
     result, decision = names["result"], names["decision"]
     assert (decision.action, decision.policy, decision.within_support) == ("switch", "treat everyone", True)
-    assert decision.lift.low < TRUE_LIFT < decision.lift.high
+    assert decision.lift.low < 0.75 - 0.59 < decision.lift.high
     assert result.estimate("treat everyone").verdict != "supported"
     assert "Kidneys = weak" in Path("report.html").read_text(encoding="utf-8")
 

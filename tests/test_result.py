@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.results.comparisons import Difference
 from deep_minmax.results.result import Estimate, Measured, Result
-from tests.made_up import estimate, result, trained
+from tests.made_up import clinic, estimate, result, trained
 
 
 def test_estimates_are_found_by_policy_and_estimator():
@@ -49,12 +50,44 @@ def test_a_result_survives_saving(tmp_path):
     assert Result.load(original.save(tmp_path)) == original == Result.load(tmp_path)
 
 
+def test_gaps_groups_and_cautious_versions_survive_saving(tmp_path):
+    loaded = Result.load(clinic().save(tmp_path))
+    assert loaded == clinic()
+    assert loaded.recommendation() == clinic().recommendation()
+
+
+def test_the_dataframe_has_the_lift_and_keeps_names_as_they_are():
+    shadowing = estimate("007", 1.0, diagnostics={"value": 5.0, "folds": 2.0})
+    frame = replace(clinic("=1+1"), estimates=[clinic("=1+1").estimates[0], shadowing]).to_dataframe()
+    assert frame["policy"].tolist() == ["007", "=1+1"]
+    assert frame[["value", "lift", "folds"]].iloc[0].tolist() == pytest.approx([1, 0.21, 2])
+    assert frame[["escape_chance", "within_support"]].iloc[1].tolist() == [0.27, 0.86]
+
+
+def test_a_result_of_format_1_compares_as_it_did(tmp_path):
+    def stored(policy, value, half_width, margins):
+        interval = {"low": 10 - half_width, "high": 10 + half_width, "verdict": "weak", "margins": margins}
+        return {"policy": policy, "estimator": "minimax", "value": value, **interval}
+
+    estimates = [
+        stored("a", 10, 13, {"sampling": 3, "fitting": 4, "coverage": 12}),
+        stored("b", 2, 84, {}),  # Too few episodes: the interval is the range of returns.
+    ]
+    logged = {"value": 10 - 13, "standard_error": 0, "episodes": 9}
+    old = {"format_version": 1, "estimates": estimates, "gamma": 0.9, "logging_policy": logged}
+    (tmp_path / "result.json").write_text(json.dumps(old))
+    loaded = Result.load(tmp_path)
+    assert loaded.difference("a", "b") == Difference(8, 8 - 85, 8 + 85)
+    assert loaded.estimate("a").margins == estimates[0]["margins"]
+    assert loaded.ranking()[0].chance_of_beating_logging == pytest.approx(0.975)
+
+
 def test_a_diverged_run_is_strict_json(tmp_path):
     diverged = Estimate(
         "a", "minimax", failure="Diverged.", curves={"value": [np.float32(1), math.inf, math.nan]}
     )
     stored = json.loads(result(diverged).save(tmp_path).read_text(), parse_constant=pytest.fail)
-    assert (stored["format_version"], stored["estimates"][0]["value"]) == (1, None)
+    assert (stored["format_version"], stored["estimates"][0]["value"]) == (2, None)
     np.testing.assert_equal(Result.load(tmp_path).estimate().curves["value"], [1, math.inf, math.nan])
 
 
@@ -77,7 +110,7 @@ def test_a_full_disk_leaves_the_old_result(tmp_path, monkeypatch):
         (lambda text: text[:200], "damaged"),
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"supported"', '"fine"'), "damaged"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "newer"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "newer"),
     ],
 )
 def test_a_file_that_cannot_be_read_right_is_refused(tmp_path, change, message):

@@ -39,7 +39,9 @@ def status(estimate: Estimate) -> str:
 
 
 def statuses(result: Result) -> set[str]:
-    return {status(version) for each in result.estimates for version in (each, each.within_support) if version}
+    return {
+        status(version) for each in result.estimates for version in (each, each.within_support) if version
+    }
 
 
 def quantity(result: Result) -> str:
@@ -116,7 +118,9 @@ def sensitivity(result: Result, estimate: Estimate) -> list[str]:
     if not erasing > 1:
         return []
     opening = "Something that the log leaves out, and that swayed both the choices and the outcome, would"
-    factor = f"more than {max(estimate.confounding['strength']):.3g}" if math.isinf(erasing) else f"{erasing:.3g}"
+    factor = (
+        f"more than {max(estimate.confounding['strength']):.3g}" if math.isinf(erasing) else f"{erasing:.3g}"
+    )
     doubt = f", and {doubting:.3g}-fold to put it in doubt" if 1 < doubting < math.inf else ""
     return [f"{opening} have to change a choice's odds {factor}-fold to erase the lift{doubt}."]
 

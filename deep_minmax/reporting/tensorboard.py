@@ -15,7 +15,8 @@ from torch.utils.tensorboard.summary import hparams
 
 from deep_minmax.core.files import Claim
 from deep_minmax.core.names import folder_name
-from deep_minmax.reporting.tables import printable, status
+from deep_minmax.reporting.sentences import status
+from deep_minmax.reporting.tables import printable
 from deep_minmax.results.result import Estimate, Result
 
 MONTE_CARLO = "monte_carlo"
@@ -48,15 +49,19 @@ class TensorBoard:
                 steps = [int(step) for step in curves.pop("step", [])]
                 if not run.exists():
                     for i, step in enumerate(steps):
-                        self.metrics(estimator, estimate.policy, step, {k: v[i] for k, v in curves.items()})
+                        values = {key: curve[i] for key, curve in curves.items() if i < len(curve)}
+                        self.metrics(estimator, estimate.policy, step, values)
                 final = {
+                    **estimate.diagnostics,
+                    **scores,
                     "value": estimate.value,
                     "low": estimate.low,
                     "high": estimate.high,
+                    "lift": row.lift.value if row.lift else math.nan,
+                    "escape_chance": estimate.escape_chance,
                     "error": row.error,
+                    "monte_carlo": row.rollout.value if row.rollout else math.nan,
                 }
-                final |= {"monte_carlo": row.rollout.value if row.rollout else math.nan}
-                final |= estimate.diagnostics | scores
                 self._finish_run(run, max(steps, default=0), estimate, _settings(result, estimate), final)
         last = int(max((step for e in result.estimates for step in e.curves.get("step", [])), default=1))
         for step in (0, last):
@@ -69,9 +74,11 @@ class TensorBoard:
         self, run: Path, step: int, estimate: Estimate, settings: dict[str, Any], final: dict[str, float]
     ) -> None:
         final = {key: value for key, value in final.items() if math.isfinite(value)}
-        summaries = [*hparams(settings, {f"final/{key}": value for key, value in final.items()})]
+        # The first summary would list this run's columns, and TensorBoard would show those alone for
+        # every run. Without it, TensorBoard gathers the columns from all of them.
+        _, *summaries = hparams(settings, {})
         summaries.append(_scalars("final", final))
-        if estimate.weight_histogram:
+        if estimate.weight_histogram.get("shares"):
             summaries.append(_histogram(f"{estimate.policy}/weights", **estimate.weight_histogram))
         self._append(run, step, *summaries)
 

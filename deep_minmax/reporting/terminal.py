@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rich import box, progress
@@ -10,12 +10,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from deep_minmax.reporting import tables
+from deep_minmax.reporting import sentences, tables
 from deep_minmax.results.result import Measured, Result
 
-STYLES = {"supported": "green", "weak": "yellow", "unsupported": "red", "failed": "bold red"}
+STYLES = {"supported": "cyan", "weak": "yellow", "unsupported": "red", "failed": "bold red"}
 SECONDS_BETWEEN_LINES = 30
-_IN_ASCII = str.maketrans({"γ": "gamma", "Γ": "Gamma", "±": "+/-", "–": "-", "−": "-", "∞": "inf"})
+FOLDED_NAME = 22  # Characters. A long name folds to this before a column is dropped.
+COLUMNS = (
+    *("#", "Policy", "Value", "95% interval", "Evidence", tables.LIFT),
+    *("Rollouts ± s.e.", "Error", "Held", "D4RL score", "Range over seeds", tables.LEAD),
+)
+_IN_ASCII = str.maketrans(
+    {"γ": "gamma", "Γ": "Gamma", "±": "+/-", "–": "-", "−": "-", "∞": "inf", "“": '"', "”": '"', "↳": " "}
+)
 
 
 class ProgressBar:
@@ -72,57 +79,71 @@ def _writable(text: str) -> str:
 
 
 def print_result(result: Result) -> None:
-    """The ranking from each estimator, the reasons for doubt, and the answer."""
+    """Print the ranking from each estimator, the reasons for doubt, and then the answer."""
     for estimator in result.estimators:
-        say(f"\n{estimator}: {tables.quantity(result)}", "bold")
-        _print_table(tables.ranking_table(result, estimator))
+        say(f"\n{estimator}: mean {sentences.quantity(result)}", "bold")
+        _print_table(tables.ranking(result, estimator).only(*COLUMNS))
         doubts = defaultdict(list)
         for estimate in (row.estimate for row in result.ranking(estimator)):
-            if tables.status(estimate) != "supported" and (why := " ".join(tables.explanations(estimate))):
-                doubts[tables.status(estimate), why].append(estimate.policy)
+            status = sentences.status(estimate)
+            if status != "supported" and (why := " ".join(sentences.doubts(estimate))):
+                doubts[status, why].append(estimate.policy)
         for (status, why), policies in doubts.items():
             say(f"{', '.join(policies)} ({status}): {why}", STYLES.get(status, ""))
-        if scores := tables.scores_sentence(result, estimator):
+        if scores := sentences.scores(result, estimator):
             say(scores)
-    print()
-    _print_remarks(result.log, [*result.notes, *tables.logging_sentences(result)])
-    answer = result.recommendation()
+    say("Evidence says how far to trust a number, and not whether the policy is good.\n", "dim")
+    notes = [*result.log.get("notes", []), *result.notes, *sentences.current_practice(result)]
+    _print_remarks(sentences.warnings(result), notes)
+    answer = sentences.answer(result)
+    if answer.policy and (chosen := result.estimate(answer.policy, within_support=answer.cautious)).subgroups:
+        whose = f"The cautious version of {answer.policy}" if answer.cautious else answer.policy
+        say(f"\n{whose}, by {result.config.get('by') or 'group'}", "bold")
+        _print_table(tables.subgroups(chosen))
+    if answer.choice:
+        say(f"\n{' '.join(answer.choice)}")
     say(f"\n{answer.headline}.", "bold")
-    say(" ".join(answer.reasons))
+    for reason in answer.reasons:
+        say(f"- {reason}")
 
 
 def print_log(summary: Mapping[str, Any]) -> None:
     """What `inspect` found."""
-    for label, value in tables.facts(summary):
+    for label, value in sentences.facts(summary):
         say(f"{label + ':':<22} {value}")
-    _print_remarks(summary, [])
+    _print_remarks(summary.get("warnings", []), summary.get("notes", []))
 
 
 def print_rollouts(rollouts: Mapping[str, Measured]) -> None:
-    rows = [
-        {"Policy": name, "Value ± standard error": tables.measured(value), "Episodes": f"{value.episodes:,}"}
+    rows: list[dict[str, Any]] = [
+        {
+            "Policy": name,
+            "Value ± standard error": sentences.measured(value),
+            "Episodes": f"{value.episodes:,}",
+        }
         for name, value in sorted(rollouts.items(), key=lambda pair: -pair[1].value)
     ]
     _print_table(tables.Table([tables.Row("measured", cells) for cells in rows]))
 
 
-def _print_remarks(summary: Mapping[str, Any], notes: Iterable[str]) -> None:
-    warnings = summary.get("warnings", [])
+def _print_remarks(warnings: Sequence[str], notes: Iterable[str]) -> None:
     for warning in warnings:
         say(f"Warning: {warning}", "yellow")
-    for note in dict.fromkeys([*summary.get("notes", []), *notes]):
+    for note in dict.fromkeys(notes):
         if note not in warnings:
             say(note)
 
 
 def _print_table(table: tables.Table) -> None:
     console, columns = Console(), table.columns
-    cells = [{name: Text(_writable(row.cells[name])) for name in columns} for row in table.rows]
+    cells = [{name: Text(_writable(str(row.cells[name]))) for name in columns} for row in table.rows]
     widths = {name: max(len(_writable(name)), *(row[name].cell_len for row in cells)) + 2 for name in columns}
     if not console.is_terminal:
         console.width = sum(widths.values()) + len(widths)
+    for name in widths.keys() & {"Policy", "Group"}:
+        widths[name] = min(widths[name], FOLDED_NAME)
     # A narrow terminal loses the columns that matter least, and never part of a number.
-    for name in ("Minus the choice", "Range over seeds", "Beats log", "Held", "#"):
+    for name in (tables.LEAD, "Range over seeds", "Held", "#", tables.LIFT):
         if name in widths and sum(widths.values()) > console.width:
             del widths[name]
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
@@ -130,11 +151,11 @@ def _print_table(table: tables.Table) -> None:
         shown.add_column(
             _writable(name),
             justify="left" if name in tables.TEXT_COLUMNS else "right",
-            no_wrap=name != "Policy",
+            no_wrap=name not in ("Policy", "Group"),
             overflow="fold",
         )
     for row, texts in zip(table.rows, cells, strict=True):
-        if "Verdict" in texts:
-            texts["Verdict"].stylize(STYLES.get(row.status, ""))
-        shown.add_row(*(texts[name] for name in widths), style="red" if row.status == "unsupported" else "")
+        if "Evidence" in texts:
+            texts["Evidence"].stylize(STYLES.get(row.status, ""))
+        shown.add_row(*(texts[name] for name in widths), style="dim" if row.status == "unsupported" else "")
     console.print(shown)

@@ -53,7 +53,9 @@ class Result:
     def estimators(self) -> list[str]:
         return list(dict.fromkeys(estimate.estimator for estimate in self.estimates))
 
-    def estimate(self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False) -> Estimate:
+    def estimate(
+        self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False
+    ) -> Estimate:
         """One policy's estimate: by default the only policy's, from the first estimator that has one.
 
         With `within_support`, it is that of `within_support(policy, data)`.
@@ -84,7 +86,9 @@ class Result:
                 "This result has no value for current practice: the log's returns are from its own starts. "
                 'Evaluate with starts="log".'
             )
-        return difference(self.estimate(policy, estimator, within_support=within_support), self.logging_policy)
+        return difference(
+            self.estimate(policy, estimator, within_support=within_support), self.logging_policy
+        )
 
     def sensitivity(
         self, policy: str | None = None, estimator: str | None = None, *, within_support: bool = False
@@ -94,7 +98,10 @@ class Result:
         It is 1 if there is no lift, and infinite if no strength that was tried erases it. It is NaN for
         continuous actions, without intervals, and without a value for current practice.
         """
-        estimate, current = self.estimate(policy, estimator, within_support=within_support), self.logging_policy
+        estimate, current = (
+            self.estimate(policy, estimator, within_support=within_support),
+            self.logging_policy,
+        )
         return erasing_strength(estimate, difference(estimate, current).value) if current else math.nan
 
     def recommendation(self, estimator: str | None = None) -> Recommendation:

@@ -1,8 +1,13 @@
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.context import RequestContext
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams.backend_context import Context
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from deep_minmax.reporting.tensorboard import TensorBoard
-from tests.made_up import trained
+from tests.made_up import estimate, result, trained
 
 
 def points(run, tag):
@@ -19,6 +24,19 @@ def test_the_estimate_and_the_monte_carlo_line_share_a_chart(tmp_path):
     stored = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     settings = HParamsPluginData.FromString(stored).session_start_info.hparams
     assert (settings["steps"].number_value, settings["verdict"].string_value) == (8000, "unsupported")
+
+
+def test_the_hparams_tab_has_the_columns_of_every_run(tmp_path):
+    for name, settings in {"minimax": {"width": 8}, "kernel": {"bandwidth": 0.5}}.items():
+        only = estimate("a", 1.0, estimator=name, diagnostics={f"of_{name}": 1.0})
+        TensorBoard(tmp_path / name).finish(result(only, config={"estimators": {name: settings}}))
+    events = EventMultiplexer().AddRunsFromDirectory(str(tmp_path))
+    events.Reload()
+    backend = Context(TBContext(data_provider=MultiplexerDataProvider(events, str(tmp_path))))
+    request = RequestContext()
+    tab = backend.experiment_from_metadata(request, "", True, backend.hparams_metadata(request, ""), None)
+    assert {"width", "bandwidth", "policy"} <= {column.name for column in tab.hparam_infos}
+    assert {"final/of_minimax", "final/of_kernel"} <= {column.name.tag for column in tab.metric_infos}
 
 
 def test_a_resumed_run_replaces_the_points_after_its_checkpoint(tmp_path):

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from deep_minmax.results.ranking import chance_of_beating, difference, interval_held, recommend
+from deep_minmax.results.comparisons import chance_of_beating, difference, interval_held
+from deep_minmax.results.ranking import recommend
 from deep_minmax.results.result import Estimate, Measured
 from tests.made_up import estimate
 
