@@ -43,13 +43,14 @@ def _entry(heading: str, documented: Any) -> Iterator[str]:
     node, lines = ast.parse(source).body[0], source.splitlines()
     assert isinstance(node, ast.FunctionDef | ast.ClassDef)
     declaration = lines[node.lineno - 1 : node.body[0].lineno - 1]
-    if fields := [each for each in node.body if isinstance(each, ast.AnnAssign)]:
+    members = node.body if isinstance(node, ast.ClassDef) else []
+    if fields := [each for each in members if isinstance(each, ast.AnnAssign)]:
         start = node.body[0].end_lineno if ast.get_docstring(node) else fields[0].lineno - 1
         declaration += filter(None, lines[start : fields[-1].end_lineno])
     yield heading
     yield "```py\n" + "\n".join(declaration).strip() + "\n```"
     yield _markdown(ast.get_docstring(node) or "")
-    for method in node.body if isinstance(node, ast.ClassDef) else []:
+    for method in members:
         if isinstance(method, ast.FunctionDef) and (method.name == "__init__" or method.name[0] != "_"):
             member = vars(documented)[method.name]
             function = getattr(member, "fget", None) or getattr(member, "func", member)  # Of a property.
