@@ -29,6 +29,10 @@ def reference() -> str:
     }
     dotted = [f"deep_minmax.{module}.{name}" for module, names in OTHERS.items() for name in names]
     named |= {name: each for name in dotted if (each := resolve_name(name)) not in named.values()}
+    # Settings inherit most of their fields.
+    for base in [base for each in named.values() for base in getattr(each, "__mro__", [])]:
+        if base.__module__.startswith("deep_minmax.") and base not in named.values():
+            named[f"{base.__module__}.{base.__name__}"] = base
     parts = [
         "# Reference",
         "The public names, after `import deep_minmax as dm`. "
@@ -42,10 +46,12 @@ def _entry(heading: str, documented: Any) -> Iterator[str]:
     source = textwrap.dedent(inspect.getsource(documented))
     node, lines = ast.parse(source).body[0], source.splitlines()
     assert isinstance(node, ast.FunctionDef | ast.ClassDef)
-    declaration = lines[node.lineno - 1 : node.body[0].lineno - 1]
+    declaration = lines[: node.body[0].lineno - 1]
     members = node.body if isinstance(node, ast.ClassDef) else []
     if fields := [each for each in members if isinstance(each, ast.AnnAssign)]:
-        start = node.body[0].end_lineno if ast.get_docstring(node) else fields[0].lineno - 1
+        start = fields[0].lineno - 1
+        while lines[start - 1].lstrip().startswith("#"):
+            start -= 1
         declaration += filter(None, lines[start : fields[-1].end_lineno])
     yield heading
     yield "```py\n" + "\n".join(declaration).strip() + "\n```"

@@ -47,10 +47,12 @@ class Result:
 
     @property
     def policies(self) -> list[str]:
+        """The policies' names, in the order given."""
         return list(dict.fromkeys(estimate.policy for estimate in self.estimates))
 
     @property
     def estimators(self) -> list[str]:
+        """The estimators' names. The first is the default."""
         return list(dict.fromkeys(estimate.estimator for estimate in self.estimates))
 
     def estimate(
