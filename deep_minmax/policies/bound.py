@@ -66,7 +66,7 @@ class BoundPolicy:
             actions = torch.empty(draws, len(rows), width(space), dtype=torch.float32)
         else:
             actions = torch.empty(draws, len(rows), dtype=torch.int64)
-        with _blaming(self.name):
+        with blaming(self.name):
             for part in self._chunks(rows):
                 actions[:, part] = self.choose(rows[part]).sample(draws)
         return actions.clamp_(*bounds(space)) if isinstance(space, spaces.Box) else actions
@@ -105,7 +105,7 @@ class BoundPolicy:
         if self.draws_inside:
             return None
         whole = torch.empty(len(rows), *shape, dtype=torch.float32)
-        with _blaming(self.name):
+        with blaming(self.name):
             for part in self._chunks(rows):
                 if (values := read(self.choose(rows[part]), part)) is None:
                     return None
@@ -142,7 +142,7 @@ def bind(
         source = Adjusted(
             policy, clip=any(each.clip for each in layers), take_mode=any(each.take_mode for each in layers)
         )
-        with seeded(0), _blaming(name):
+        with seeded(0), blaming(name):
             bound = _probe(source, observation_space, action_space, np.asarray(sample_rows), name, table)
     noise = [(layer.noise, layer.noise_space(action_space)) for layer in layers if layer.noise]
     for _, space in noise:
@@ -156,7 +156,7 @@ def bind(
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -22,7 +22,7 @@ from deep_minmax.policies.choices import ActionSpace
 from deep_minmax.policies.networks import MAX_WEIGHT_BYTES, Actor, Scale, activated, linear
 from deep_minmax.policies.noise import Policy, with_noise
 from deep_minmax.policies.options import PolicyOptions
-from deep_minmax.policies.vecnormalize import FIX, Statistics, Traces, as_observation, find_statistics
+from deep_minmax.policies.vecnormalize import Statistics, Traces, as_observation, find_statistics
 
 
 class CustomAgent(InputError):
@@ -132,14 +132,21 @@ class Agent(Actor):
                 f"{observation_space} and {action_space}. If it was trained behind a wrapper that stacks "
                 "frames or rescales actions, give a function that does the same around it."
             )
-        if self.doubt and observation_space.shape == self.observation_space.shape:
-            same_keys = list(getattr(observation_space, "spaces", ())) == list(
-                getattr(self.doubt.space, "spaces", ())
-            )
-            if same_keys and self.doubt.looks_normalised_beside(rows[:: len(rows) // 50_000 + 1]):
-                raise InputError(
-                    f"seems to have been trained with VecNormalize, whose statistics are missing. {FIX}"
-                )
+        if self.doubt:
+            self.doubt.check_raw(observation_space, rows)
+
+
+def check_usable(module: str) -> None:
+    """Refuse the kinds of policy, by their module, that need more than an observation."""
+    if module.startswith("sb3_contrib.common.recurrent."):
+        raise InputError(
+            "This agent is recurrent. Give a policy whose action depends on one observation only."
+        )
+    if module.startswith("sb3_contrib.common.maskable."):
+        raise InputError(
+            "This agent is a MaskablePPO, and without its action masks it is another policy. Give a function "
+            "that passes them: lambda obs: model.predict(obs, action_masks=masks(obs), deterministic=True)[0]"
+        )
 
 
 def load_zip(path: Path, options: PolicyOptions) -> Policy:
@@ -156,6 +163,7 @@ def rebuild(
         data = json.loads(archive.read("data"))
         weights = torch.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
     module, _, policy_class = _unpickled(data["policy_class"]).origin.rpartition(".")
+    check_usable(module)
     if module not in LAYOUTS:
         raise CustomAgent(f"the policy class {data['policy_class'].get('__module__', module)}")
     layout, settings = LAYOUTS[module], data.get("policy_kwargs") or {}
@@ -182,8 +190,7 @@ def rebuild(
     scale = _scale(weights, layout, settings, action_space) if sampled else None
     agent = Agent(body, head, scale, squash, action_space)
     agent.observation_space = obs_space
-    if statistics is None and options.vecnormalize is None and traces.was_normalised() is None:
-        agent.doubt = traces
+    agent.doubt = traces.in_doubt(statistics, options.vecnormalize)
     # DQN's own predict flips one coin for the whole batch. This flips one for each row.
     return with_noise(agent, data.get("exploration_rate", 0) if sampled else 0, action_space)
 

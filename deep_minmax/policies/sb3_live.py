@@ -1,17 +1,18 @@
 """Stable-Baselines3 models and policies that are already in memory."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch.utils._pytree import tree_map
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.data.spaces import Array, Space
 from deep_minmax.policies.calling import evaluating
 from deep_minmax.policies.noise import Policy, with_noise
-from deep_minmax.policies.options import PolicyOptions
-from deep_minmax.policies.sb3 import CustomAgent, rebuild
+from deep_minmax.policies.options import NO_STATISTICS, PolicyOptions
+from deep_minmax.policies.sb3 import CustomAgent, check_usable, rebuild
 from deep_minmax.policies.vecnormalize import Statistics, Traces, find_statistics, statistics_of
 
 
@@ -28,6 +29,11 @@ class Predicting:
     network: Any
     statistics: Statistics | None
     deterministic: bool
+    doubt: Traces | None
+
+    def check_fit(self, observation_space: Space, _: Space, rows: Array) -> None:
+        if self.doubt:
+            self.doubt.check_raw(observation_space, rows)
 
     @property
     def action_space(self) -> Any:
@@ -41,12 +47,13 @@ class Predicting:
 
 def load_live_agent(model: Any, options: PolicyOptions) -> Policy:
     network = getattr(model, "policy", model)
-    if hasattr(network, "lstm_actor"):
-        raise InputError(
-            "This agent is recurrent. Give a policy whose action depends on one observation only."
-        )
+    for base in type(network).__mro__:
+        check_usable(base.__module__)
     wrapper = None if network is model else model.get_vec_normalize_env()
     statistics = statistics_of(wrapper) if wrapper is not None and options.vecnormalize is None else None
+    buffer = getattr(model, "replay_buffer", None)
+    if wrapper is None and options.vecnormalize is None and buffer is not None and buffer.size():
+        options = replace(options, vecnormalize=NO_STATISTICS)  # It was trained here, without a wrapper.
     if network is not model and type(model).predict.__module__.startswith(
         ("stable_baselines3.", "sb3_contrib.")
     ):
@@ -65,5 +72,6 @@ def load_live_agent(model: Any, options: PolicyOptions) -> Policy:
             "This agent can only be called through predict, which reuses one draw of gSDE's noise. "
             "Evaluate it deterministically, or give a function that returns its Distribution."
         )
+    doubt = traces.in_doubt(statistics, options.vecnormalize)
     exploration = getattr(model, "exploration_rate", 0) if sampled else 0
-    return with_noise(Predicting(network, statistics, not sampled), exploration, model.action_space)
+    return with_noise(Predicting(network, statistics, not sampled, doubt), exploration, model.action_space)

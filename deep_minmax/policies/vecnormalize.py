@@ -3,18 +3,23 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.pickles import Inert, as_array, read_pickle
-from deep_minmax.data.spaces import Array, Space, flatten, leaves
+from deep_minmax.data.rows import thinned
+from deep_minmax.data.spaces import Array, Space, flatten, leaves, unflatten, width
 from deep_minmax.policies.options import NO_STATISTICS
 
+FEWEST_ROWS = 50  # Fewer are a caller's examples, not a log.
+MOST_NUMBERS = 2**20
+TRIALS = 200
 FIX = (
     "Give vecnormalize=<the file that VecNormalize.save wrote>, "
     f"or vecnormalize={NO_STATISTICS} if its observations were not normalised."
@@ -87,7 +92,8 @@ class Traces:
         # Off-policy agents always keep an original: the same observation before it was normalised,
         # or, with no wrapper, the one before it.
         seen, original = self._rows(self.seen), self._rows(self.original)
-        if np.array_equal(seen, original):
+        is_plain = not isinstance(self.seen, dict)
+        if np.array_equal(seen, original) or (is_plain and seen.dtype != np.float32):  # It gives float32.
             return False
         if seen.dtype != original.dtype or (self._beyond_bounds(seen) and not self._beyond_bounds(original)):
             return True
@@ -98,29 +104,28 @@ class Traces:
             return True if slopes_differ and all(line > 1 - 1e-9 for line in lines) else None
         return None
 
-    def looks_normalised_beside(self, rows: Array) -> bool:
-        """Whether a log shows the network's last input to be no raw observation. It errs towards no."""
-        varies = (rows != rows[0]).any(0)
-        # A few rows could miss the start states, which would then look far from the log.
-        if self.seen is None or self.original is None or len(rows) < 200 or not varies.any():
-            return False
-        log, seen, original = (
-            each[:, varies].astype(float) for each in (rows, self._rows(self.seen), self._rows(self.original))
+    def in_doubt(self, statistics: Statistics | None, choice: str | None) -> Self | None:
+        """Itself, if only a log can settle whether statistics are missing."""
+        return self if statistics is None and choice is None and self.was_normalised() is None else None
+
+    def check_raw(self, space: Space, rows: Array) -> None:
+        """Raise unless observations [B, D], in order of time, show that the network was given raw ones."""
+        if len(rows) < FEWEST_ROWS or self.original is None or width(space) != width(self.space):
+            return
+        if self.seen is not None:
+            rows = rows[: MOST_NUMBERS // rows.shape[1]]
+            in_its_order = self._rows(unflatten(space, torch.tensor(rows), torch.float64))
+            log = in_its_order.astype(np.float64)
+            seen, original = self._rows(self.seen)[0], self._rows(self.original)[0]
+            parts = list(leaves(self.space))
+            columns = np.split(np.arange(len(seen)), np.cumsum(list(map(width, parts)))[:-1])
+            boxes = [each for each, part in zip(columns, parts, strict=True) if isinstance(part, spaces.Box)]
+            if all(_is_raw(seen[each], original[each], log[:, each]) for each in boxes):
+                return
+        raise InputError(
+            "may have been trained with VecNormalize: its zip doesn't say, and the observations here don't "
+            f"rule it out. Without its statistics it would be another policy. {FIX}"
         )
-        low, high, deviation = log.min(0), log.max(0), log.std(0)
-
-        def excess(obs: Array) -> float:
-            """How far outside the log's range, in widths of that range."""
-            return float((np.maximum(low - obs, obs - high) / (high - low)).max())
-
-        def distance(candidates: Array) -> float:
-            return float(np.linalg.norm((candidates - seen[0]) / deviation, axis=1).min())
-
-        if excess(seen) > 1 and excess(original) < 0.1:
-            return True
-        # Raw, it would follow the original or be a start, which the log has.
-        standardised = (original[:1] - log.mean(0)) / deviation
-        return distance(standardised) < 0.5 * min(distance(original[:1]), distance(log))
 
     def gap(self, statistics: Statistics | None) -> float:
         """How far the statistics are from giving the network's last input."""
@@ -142,6 +147,36 @@ class Traces:
             [np.broadcast_to(getattr(p, "high", np.inf), p.shape or ()).ravel() for p in parts]
         )
         return bool(((rows < low - 1e-5) | (rows > high + 1e-5)).any())
+
+
+def _is_raw(seen: Array, original: Array, log: Array) -> bool:
+    """Whether `seen` looks more like the observation after `original` than any normalisation of that does."""
+    if not (varies := (log != log[0]).any(0)).any():
+        return True
+    seen, original, log = seen[varies], original[varies], log[:, varies]
+    mean, deviation = log.mean(0), log.std(0)
+    # The agent's own moments are unknown. They may be near the log's, and else give any standard normal.
+    shift, stretch, unrelated = np.random.default_rng(0).normal(size=(3, TRIALS, len(seen)))
+    near = ((original - mean) / deviation + shift / 2) * np.exp(stretch / 2)
+    candidates = np.vstack([seen, near, unrelated])
+
+    step = np.quantile(np.abs(np.diff(log, axis=0)), 0.75, axis=0)
+    from_original = np.linalg.norm((candidates - original) / np.where(step > 0, step, deviation), axis=1)
+    log, candidates = (log - mean) / deviation, (candidates - mean) / deviation
+    from_the_log = KDTree(log).query(candidates)[0]  # After a reset, it is one of the starts.
+    margin = 0.1 ** (1 / len(seen))  # A ball with a tenth of the volume.
+    if any(distance[0] < margin * distance[1:].min() for distance in (from_original, from_the_log)):
+        return True
+
+    # An equation that every raw observation satisfies, such as cos² + sin² = 1, doesn't survive normalising.
+    def terms(rows: Array) -> Array:
+        return np.column_stack([np.ones(len(rows)), rows, rows**2])
+
+    sample = terms(thinned(log))
+    _, sizes, directions = np.linalg.svd(sample / len(sample) ** 0.5, full_matrices=False)
+    trials = np.vstack([candidates[0], (log[:TRIALS] - mean) / deviation])
+    misfit = np.linalg.norm(terms(trials) @ directions[sizes < 1e-5].T, axis=1)
+    return bool(misfit[0] < 1e-5 and np.median(misfit[1:]) > 1e-2)
 
 
 def find_statistics(agent: Path | None, traces: Traces, choice: str | None) -> Statistics | None:

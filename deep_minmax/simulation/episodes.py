@@ -18,14 +18,14 @@ from joblib import cpu_count
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array, flatten, leaves
-from deep_minmax.policies.bound import BoundPolicy, bind, generator_states
+from deep_minmax.policies.bound import BoundPolicy, bind, blaming, generator_states
 from deep_minmax.simulation.environments import (
     EnvSource,
     blaming_environment,
     check_count,
     factory_for,
 )
-from deep_minmax.simulation.stepping import Group, Start, Worker
+from deep_minmax.simulation.stepping import Group, Start, Worker, stack, walk
 
 PILOT_EPISODES = 2  # Played first and timed, to learn whether workers would pay.
 WAVE_EPISODES = 128  # More would save little on the policy, and each environment costs time and memory.
@@ -77,7 +77,17 @@ class Simulator:
         return actions
 
     def bind(self, policy: Any, name: str = "policy") -> BoundPolicy:
-        return bind(policy, self.env.observation_space, self.action_space, self.sample_rows, name=name)
+        bound = bind(policy, self.env.observation_space, self.action_space, self.sample_rows, name=name)
+        if bound is not policy and (doubt := getattr(bound.source.policy, "doubt", None)):
+            with blaming(name):
+                doubt.check_raw(self.env.observation_space, self._wander())
+        return bound
+
+    def _wander(self) -> Array:
+        """Observations of short random episodes, which stand in for a log."""
+        with blaming_environment("under random actions"), seeded(0):
+            seen = [obs for seed in range(32) for obs, _ in walk(self.env, seed)]
+        return self._rows([stack(self.env.observation_space, seen)])
 
     def expect(self, steps: float) -> None:
         """Start as many workers as this many more steps would repay."""

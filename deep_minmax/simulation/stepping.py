@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from copy import deepcopy
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -68,16 +69,23 @@ def stack(space: gym.Space[Any], observations: Sequence[Any]) -> Any:
     return concatenate(space, observations, batch)
 
 
-def trace(env: Env) -> list[Any]:
-    """A short seeded run. A copy of the environment is trusted only if it gives the same."""
-    env.action_space.seed(0)
-    seen: list[Any] = [gym.spaces.flatten(env.observation_space, env.reset(seed=0)[0])]
+def walk(env: Env, seed: int) -> Iterator[tuple[Any, Any]]:
+    """The observations and rewards of a short seeded run of random actions."""
+    env.action_space.seed(seed)
+    yield deepcopy(env.reset(seed=seed)[0]), 0
     for _ in range(TRACE_STEPS):
         observation, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-        seen += [gym.spaces.flatten(env.observation_space, observation), reward]
+        yield deepcopy(observation), reward  # Some environments reuse one array.
         if terminated or truncated:
             break
-    return [np.asarray(item).tobytes() for item in seen]
+
+
+def trace(env: Env) -> list[bytes]:
+    """A copy of the environment is trusted only if it gives the same."""
+    space = env.observation_space
+    return [
+        np.append(np.array(gym.spaces.flatten(space, obs)), reward).tobytes() for obs, reward in walk(env, 0)
+    ]
 
 
 class Group:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import ARS, QRDQN, TQC, TRPO, RecurrentPPO
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -22,6 +22,7 @@ from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import flatten
 from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies, load_policy
+from deep_minmax.simulation.rollouts import rollout
 
 VECTOR = spaces.Box(-np.inf, np.inf, (3,))
 LOPSIDED = spaces.Box(np.float32([-1, 0]), np.float32([3, 0.5]))
@@ -166,8 +167,8 @@ def test_an_agent_without_its_statistics_is_refused(algorithm, n, tmp_path):
     np.testing.assert_allclose(raw.act(rows), model.predict(obs, deterministic=True)[0], atol=2e-5)
 
 
-def test_most_normalised_off_policy_agents_are_caught_and_no_plain_one(tmp_path):
-    env, caught = DummyVecEnv([lambda: gym.make("CartPole-v1")]), 0
+def test_normalised_off_policy_agents_are_refused_and_plain_ones_are_not(tmp_path):
+    env = DummyVecEnv([lambda: gym.make("CartPole-v1")])
     env.seed(0)
     env.action_space.seed(0)
     env.reset()
@@ -177,11 +178,27 @@ def test_most_normalised_off_policy_agents_are_caught_and_no_plain_one(tmp_path)
             model = DQN("MlpPolicy", each, buffer_size=8, learning_starts=999, seed=seed, device="cpu")
             model.learn(100).save(tmp_path / name)
         assert not bind(tmp_path / "plain.zip", env.observation_space, env.action_space, rows).is_random
-        try:
+        with pytest.raises(InputError, match="VecNormalize"):
             bind(tmp_path / "normalised.zip", env.observation_space, env.action_space, rows)
-        except InputError as error:
-            caught += "VecNormalize" in str(error)
-    assert caught >= 8  # Their zips don't record the wrapper, so it can only be inferred.
+    assert rollout("CartPole-v1", tmp_path / "plain.zip", horizon=1, episodes=2).value == 1
+    with pytest.raises(InputError, match="VecNormalize"):
+        rollout("CartPole-v1", tmp_path / "normalised.zip", horizon=1, episodes=2)
+
+
+def test_a_maskable_agent_is_refused_without_its_masks(tmp_path):
+    model, obs = build(MaskablePPO, THREE)
+    model.save(tmp_path / "agent")
+    for source in (model, model.policy, tmp_path / "agent.zip"):
+        with pytest.raises(InputError, match="action_masks="):
+            load_policy(source)
+
+    def masked(obs):
+        return model.predict(
+            obs, action_masks=np.tile([False, True, False], (len(obs), 1)), deterministic=True
+        )[0]
+
+    bound, rows = bound_to(masked, obs, action_space=THREE)
+    assert (bound.act(rows) == 1).all()
 
 
 def test_agents_in_one_folder_get_their_own_statistics_or_none(tmp_path):
@@ -266,7 +283,8 @@ def test_loading_runs_no_pickled_code_and_needs_no_library(tmp_path, touching):
 
 def test_every_public_agent_loads_and_balances_or_fits_its_environment(shared):
     policies = load_policies(shared / "agents")
-    assert len(policies) == 46
+    files = [path for path in (shared / "agents").rglob("*") if path.suffix in (".zip", ".onnx", ".pkl")]
+    assert len(policies) == sum(path.stem != "vecnormalize" for path in files)
     for task, count in (("CartPole", 5), ("Pendulum", 7)):
         agents = [policy for name, policy in policies.items() if task in name]
         assert len(agents) == count
