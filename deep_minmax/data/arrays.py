@@ -2,110 +2,121 @@
 
 import math
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+import pandas as pd
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.limits import check_depth, check_memory, reading
-from deep_minmax.data.names import VECTORS, assign_roles
-from deep_minmax.data.ordering import put_in_order
+from deep_minmax.data import saved
+from deep_minmax.data.extra import stored
+from deep_minmax.data.limits import MAX_ACTIONS, check_depth, check_memory, reading
+from deep_minmax.data.names import VECTORS, assign_roles, has_next_keys
 from deep_minmax.data.request import Request
-from deep_minmax.data.rows import discrete_space, infer_space, numeric, observation_rows
-from deep_minmax.data.saved import HEADER, read_fields
+from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.steps import Steps, counted
+from deep_minmax.data.steps import Steps, counted, last_rows, steps_from
+from deep_minmax.data.tables import read_table
 from deep_minmax.data.transitions import Origin, Transitions
+
+_GROUPS = ("infos", "next", "collector")  # These hold fields. Other groups hold an observation's parts.
 
 
 def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> Steps:
-    """Arrays under D4RL's keys, or under any other name that a table's column could have."""
+    """Arrays under D4RL's keys, TorchRL's, or any other name that a table's column could have."""
     arrays = _by_path(arrays)
     roles = assign_roles(list(arrays), request.options, spread=False)
+    if _is_a_table(arrays, roles):
+        count = len(_loaded(arrays[roles["reward"][0]]))
+        columns = {name: _column(values, count) for name, values in arrays.items()}
+        series = {name: _series(values) for name, values in columns.items() if values is not None}
+        return read_table(series, request, origin)
 
     def fetch(role: str) -> Any:
-        names = roles.get(role, [])
-        if len(names) > 1 and role in VECTORS:
-            return np.column_stack([numeric(arrays[name], repr(name))[:] for name in names])
-        return arrays[names[0]] if names else None
+        parts = [arrays[name] for name in roles.get(role, [])]
+        if not parts or (role in ("episode", "step") and "episode_terminals" in arrays):
+            return None
+        if role == "episode":
+            ids = [_loaded(part).reshape(-1) for part in parts]
+            return ids[0] if len(ids) == 1 else np.rec.fromarrays(ids)
+        if len(parts) > 1:
+            return np.column_stack([numeric(part, f"the {role} field")[:] for part in parts])
+        return _loaded(parts[0]).reshape(-1) if role == "step" else parts[0]
 
     steps = steps_from(fetch, request, origin)
-    if steps.next_obs is None and len(steps.obs) == len(steps.reward) + 1 > 1:
-        steps.obs, steps.closing = steps.obs[:-1], (np.array([len(steps.reward) - 1]), steps.obs[-1:])
+    steps.step_name = roles.get("step", ["step"])[0]
+    steps.one_hot_actions = has_next_keys(list(arrays)) or "first" in roles
+    if steps.next_obs is None and len(steps.obs) == len(steps) + 1 > 1:
+        steps.obs, steps.closing = steps.obs[:-1], (np.array([len(steps) - 1]), steps.obs[-1:])
     if "episode_terminals" in arrays:
-        _split_as_old_d3rlpy(steps, numeric(arrays["episode_terminals"], "'episode_terminals'")[:])
-    elif "episode" in roles or "step" in roles:
-        episode = np.asarray(fetch("episode")[:]).reshape(-1) if "episode" in roles else None
-        put_in_order(
-            steps, episode, numeric(fetch("step"), "'step'")[:].reshape(-1) if "step" in roles else None
-        )
+        _split_as_old_d3rlpy(steps, numeric(arrays.pop("episode_terminals"), "'episode_terminals'")[:])
+    used = {name for role, names in roles.items() for name in names if role not in ("episode", "step")}
+    for name in arrays:
+        if name not in used and "/" not in name and (values := _column(arrays[name], len(steps))) is not None:
+            steps.extra |= stored(name, values)
     return steps
 
 
-def steps_from(fetch: Callable[[str], Any], request: Request, origin: Origin) -> Steps:
-    """`fetch` gives the values for a role, or None. It is asked once for each."""
+def read_tensordict(batch: Any, request: Request) -> Steps:
+    """A TensorDict of [steps], or of [trajectories, steps]."""
+    steps = read_arrays(batch.reshape(-1).to_dict(), request, Origin("tensordict", "tensordict"))
+    if len(batch.batch_size) > 1 and steps.episode is None:
+        steps.last = last_rows([batch.batch_size[-1]] * math.prod(batch.batch_size[:-1]))
+    return steps
 
-    def whole(role: str) -> Any:
-        values = fetch(role)
-        return None if values is None else numeric(values, f"the {role} field")[:]
 
-    obs, following = fetch("observation"), fetch("next_observation")
-    space, kind = request.observation_space, request.options.observation_kind
-    notes = []
-    if space is None:
-        space = infer_space(obs, "the observations", kind)
-        if (
-            isinstance(space, Discrete) and following is not None
-        ):  # A terminal state occurs only as a next one.
-            states = [numeric(values, "the observations")[:].reshape(-1) for values in (obs, following)]
-            space = discrete_space(np.concatenate(states))
-        if isinstance(space, Discrete) and kind == "auto":
-            notes.append(
-                f"The observations are read as {space}. For amounts, set log.observation_kind=continuous."
-            )
-    request.check(space)
-    obs = observation_rows(space, obs, "the observations")
-    if following is not None:
-        # Casting to uint8 would wrap values round, where the other types round them.
-        dtype = None if obs.dtype == np.uint8 else obs.dtype
-        following = observation_rows(space, following, "the next observations", dtype)
-        obs = obs.astype(following.dtype, copy=False)
-    return Steps(
-        obs=obs,
-        action=whole("action"),
-        reward=whole("reward"),
-        observation_space=space,
-        action_space=request.action_space,
-        next_obs=following,
-        terminated=whole("terminated"),
-        truncated=whole("truncated"),
-        done=whole("done"),
-        probability=_probabilities(whole("probability"), whole("log_probability")),
-        origin=origin,
-        notes=notes,
+def _loaded(values: Any) -> Array:
+    """Of any type, text included."""
+    if hasattr(values, "detach"):
+        return np.asarray(numeric(values, "A tensor"))
+    if getattr(values, "shape", ()) and not hasattr(values, "iloc"):
+        check_memory(8 * math.prod(values.shape), f"An array of shape {values.shape}")
+        values = values[:]
+    found = np.asarray(values)
+    return found.astype(str) if found.dtype.kind == "S" else found
+
+
+def _column(values: Any, count: int) -> Array | None:
+    """The values, if there is one for each row, or a short list of them."""
+    if isinstance(values, list):
+        values = pd.Series(values)
+    shape = tuple(getattr(values, "shape", ()))
+    is_pickled = isinstance(values, _StoredArray) and values.dtype.hasobject
+    if shape[:1] != (count,) or len(shape) > 2 or math.prod(shape[1:]) > MAX_ACTIONS or is_pickled:
+        return None
+    return _loaded(values)
+
+
+def _series(values: Array) -> pd.Series:
+    return pd.Series(values if values.ndim == 1 else list(values), pd.RangeIndex(1, len(values) + 1))
+
+
+def _is_a_table(arrays: Mapping[str, Any], roles: dict[str, list[str]]) -> bool:
+    """Whether the arrays are a table's columns: some hold text, or each holds one measurement."""
+
+    def is_flat(values: Any) -> bool:
+        return len(np.shape(values[:1]) if isinstance(values, list) else getattr(values, "shape", ())) == 1
+
+    def is_text(values: Any) -> bool:
+        first = _loaded(values[:1])
+        return first.dtype.kind == "M" or any(isinstance(cell, str) for cell in first)
+
+    named = [arrays[name] for role in (*VECTORS, "step") for name in roles.get(role, ())]
+    observations = [arrays[name] for name in roles["observation"]]
+    return (len(observations) > 1 and all(map(is_flat, observations))) or any(
+        is_flat(values) and is_text(values) for values in named
     )
-
-
-def _probabilities(given: Array | None, logarithms: Array | None) -> Array | None:
-    """The logging policy's probabilities. Logarithms that are all 0 are taken for a placeholder."""
-    if given is not None or logarithms is None or not logarithms.any():
-        return given
-    with np.errstate(over="ignore"):
-        exponentials: Array = np.exp(logarithms, dtype=np.float64)
-    return exponentials
 
 
 def _by_path(arrays: Mapping[Any, Any]) -> dict[str, Any]:
     """Also offers `infos/x` for {"infos": {"x": ...}}, and `observations` for keys `observations/x`."""
-    found = {str(key): value for key, value in arrays.items()}
+    found = {"/".join(key) if isinstance(key, tuple) else str(key): value for key, value in arrays.items()}
+    given = set(found)
     for key, value in list(found.items()):
-        if key == "infos" and isinstance(value, Mapping):
-            found.update({f"infos/{name}": part for name, part in value.items()})
-        elif "/" in key and key.split("/")[0] not in arrays:
+        if "/" in key and key.split("/")[0] not in given:
             *parents, leaf = key.split("/")
             check_depth(len(parents))
             branch = found
@@ -114,6 +125,9 @@ def _by_path(arrays: Mapping[Any, Any]) -> dict[str, Any]:
                 if not isinstance(branch, dict):
                     raise InputError(f"{parent!r} is both an array and a group, in {key!r}. Rename one.")
             branch[leaf] = value
+    for group in _GROUPS:
+        if isinstance(found.get(group), Mapping):
+            found |= {f"{group}/{name}": part for name, part in found[group].items()}
     return found
 
 
@@ -169,8 +183,8 @@ def read_npz(path: Path, request: Request) -> Steps | Transitions:
             for name in archive.namelist()
             if name.endswith(".npy")
         }
-        if HEADER in arrays:
-            fields = read_fields(arrays)
+        if saved.HEADER in arrays:
+            fields = saved.read_fields(arrays)
             origin = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.pop("origin").items()}
             return Transitions(**fields, origin=Origin(**origin))
         return read_arrays(arrays, request, Origin(str(path), "npz"))

@@ -1,6 +1,7 @@
-"""A table's cells as numbers: plain ones, flags in words, and whole vectors in one cell."""
+"""What a table's column holds, where pandas left it as text or objects: numbers, lists, times or labels."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,16 +10,18 @@ import pandas as pd
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Array
+from deep_minmax.data.times import readings
 
 # Spreadsheets save flags in the user's language.
 _WORDS = dict.fromkeys(
     ["true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"], "1"
 ) | dict.fromkeys(["false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"], "0")
 _BLANK = ("", "nan", "none", "null", "na", "n/a")
-# Not (0.5), which is how accountants write -0.5.
-_VECTOR = re.compile(r"\[|array\(|tensor\(|np\.|\(.*(, |,\)|,.*,)")
+# Not (0.5), which is how accountants write -0.5, nor a range such as (20, 30] or [60-70).
+_VECTOR = re.compile(r"(?!\([^(]*\]$|\[[^(]*\)$)(\[|array\(|tensor\(|np\.|\(.*(, |,\)|,.*,))")
 # What Python, NumPy and PyTorch print around the numbers of a list.
 _WRAPPING = re.compile(r"(?:np\.\w+|array|tensor)\(|dtype=[\w.]+|[][(),;]")
+_NEARLY_A_NUMBER = r"[-+(<>$€£\s]*\d[\d.,'\s]*[%$€£)]?"
 
 
 @dataclass(frozen=True)
@@ -27,34 +30,78 @@ class Cells:
 
     decimal: str = "."
     thousands: str | None = None
+    date_order: str = "auto"
 
-    def numbers(self, column: Any) -> Array:
+    def kind(self, column: pd.Series) -> str:
+        """number, vector, time, duration or category. Numbers with a few faulty cells are still numbers."""
+        if (kind := {"M": "time", "m": "duration"}.get(column.dtype.kind)) is not None:
+            return kind
+        if column.dtype.kind in "biuf":
+            return "number"
+        if _holds_lists(column):
+            return "vector"
+        sample = column.dropna().iloc[:: 1 + len(column) // 2000]
+        text = _texts(sample)[1]
+        if readings(text):
+            return "time"
+        words = text.str.lower().unique()
+        if words.isin([*_WORDS, *_BLANK]).all():  # F and N are two labels, though either could mean "no".
+            meanings = {_WORDS.get(word) for word in words}
+            return "number" if len(meanings - {None}) == len(words) else "category"
+        text = text[~text.str.lower().isin(_BLANK)]
+        numbers = text.str.fullmatch(_NEARLY_A_NUMBER) | self._scalars(text, {}).notna()
+        return "number" if numbers.mean() >= 0.5 else "category"
+
+    def numbers(self, column: pd.Series, fix: str = "") -> Array:
         """[N], or [N, ...] where each cell holds a vector. NaN where a cell is blank."""
-        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-            return np.asarray(column)
-        if pd.api.types.is_numeric_dtype(column):  # pandas' nullable types.
-            filled = not column.isna().any()
-            return np.asarray(
-                column.to_numpy(column.dtype.numpy_dtype) if filled else column.astype("float64")
-            )
-        present = column.dropna()
-        if len(present) and isinstance(present.iloc[0], list | tuple | np.ndarray):
-            values = self._stack(present, present.tolist())
-        else:
-            text = present.astype(str).str.normalize("NFKC").str.strip().str.replace("−", "-")
-            present = text = text[~text.str.lower().isin(_BLANK)]
-            if len(text) and _VECTOR.match(text.iloc[0]):
-                values = self._stack(text, [_WRAPPING.sub(" ", cell).split() for cell in text], np.float64)
-            else:
-                values = self._scalars(text)
-        if len(present) == len(column):
-            return values
-        whole = np.full((len(column), *values.shape[1:]), np.nan)
-        whole[column.index.isin(present.index)] = values
-        return whole
+        if column.dtype.kind in "biuf":
+            exact = getattr(column.dtype, "numpy_dtype", column.dtype)  # pandas' nullable types wrap one.
+            blanks = exact.kind != "f" and column.hasnans
+            return np.asarray(column.astype("float64" if blanks else exact))
+        if _holds_lists(column):
+            present = column.dropna()
+            values = self._stack(present)
+            if len(present) == len(column):
+                return values
+            whole = np.full((len(column), *values.shape[1:]), np.nan)
+            whole[column.notna()] = values
+            return whole
+        codes, text = _texts(column)
+        parsed = self._scalars(text, _WORDS)
+        if (faulty := parsed.isna() & ~text.str.lower().isin(_BLANK)).any():
+            self._refuse(column, int(np.argmax(codes == faulty.argmax())), "isn't a number", fix)
+        return np.asarray(pd.api.extensions.take(parsed.to_numpy(), codes, allow_fill=True))
 
-    def _scalars(self, text: Any) -> Array:
-        plain = text.str.lower().replace(_WORDS)
+    def plain(self, column: pd.Series, is_id: bool) -> Any:
+        """A column with no role: numbers if every cell is one, and otherwise as it is."""
+        if column.dtype.kind in "biuf":
+            return self.numbers(column)
+        with suppress(InputError, TypeError):
+            if not is_id and self.kind(column) in ("number", "vector"):
+                is_words = not _holds_lists(column) and _texts(column)[1].str.isalpha().any()
+                return column if is_words else self.numbers(column)
+        return column
+
+    def times(self, column: pd.Series, order_only: bool = False) -> pd.Series:
+        if column.dtype.kind in "Mm":
+            return column
+        codes, text = _texts(column)
+        found = readings(text, self.date_order)
+        if not found:
+            raise InputError(
+                f"The column {column.name!r} holds times such as {text[0]!r}, but not in every row, or not "
+                "all written one way. Write them as 2026-03-01 14:30, or correct log.date_order."
+            )
+        if len(found) > 1 and not (order_only and np.array_equal(found[0].argsort(), found[1].argsort())):
+            raise InputError(
+                f"In the column {column.name!r}, {text[(found[0] != found[1]).argmax()]!r} can be read two "
+                "ways. Set log.date_order=day_first or log.date_order=month_first."
+            )
+        closest = min(found, key=lambda each: each.max() - each.min())
+        return pd.Series(closest.take(codes, fill_value=pd.NaT), column.index, name=column.name)
+
+    def _scalars(self, text: pd.Index, words: dict[str, str]) -> pd.Series:
+        plain = pd.Series(text).str.normalize("NFKC").str.replace("−", "-").str.lower().replace(words)
         if self.thousands:
             plain = plain.str.replace(self.thousands, "", regex=False)
         # Digits in groups are safe to join unless the number is like 1,234, which may be a fraction.
@@ -64,12 +111,12 @@ class Cells:
         plain = plain.mask(grouped, plain.str.replace(f"[ ']|{other}", "", regex=True))
         if self.decimal == ",":
             plain = plain.str.replace(".", "?", regex=False).str.replace(",", ".", regex=False)
-        values = pd.to_numeric(plain, errors="coerce")
-        if values.isna().any():
-            self._refuse(text, int(values.isna().argmax()), "isn't a number")
-        return np.asarray(values)
+        return pd.to_numeric(plain.astype(object), errors="coerce")
 
-    def _stack(self, column: Any, vectors: list[Any], dtype: Any = None) -> Array:
+    def _stack(self, column: pd.Series) -> Array:
+        vectors, dtype = column.tolist(), None
+        if isinstance(vectors[0], str):
+            vectors, dtype = [_WRAPPING.sub(" ", str(cell)).split() for cell in vectors], np.float64
         try:
             values = np.array(vectors, dtype)
             if values.dtype.kind in "biuf":
@@ -83,9 +130,9 @@ class Cells:
                     self._refuse(column, i, f"isn't a list of {len(vectors[0])} numbers")
             raise
 
-    def _refuse(self, column: Any, position: int, fault: str) -> NoReturn:
+    def _refuse(self, column: pd.Series, position: int, fault: str, more: str = "") -> NoReturn:
         cell = str(column.iloc[position])
-        fix = "Correct it, or delete the row if it isn't a step."
+        fix = f"Correct it, or delete the row if it isn't a step.{more}"
         if re.fullmatch(r"[-+]?\d[\d.,'\s]*", cell):
             fix = f"The decimal mark was taken to be {self.decimal!r}: set log.decimal and log.thousands."
         elif "..." in cell:
@@ -93,3 +140,16 @@ class Cells:
         raise InputError(
             f"Row {column.index[position]:,}, column {column.name!r}: {cell[:80]!r} {fault}. {fix}"
         )
+
+
+def _texts(column: pd.Series) -> tuple[Array, pd.Index]:
+    """Each cell's index among the distinct texts (-1 for a blank), and those: far fewer to parse."""
+    codes, values = pd.factorize(column)
+    return codes, pd.Index(values).astype(str).str.strip()
+
+
+def _holds_lists(column: pd.Series) -> bool:
+    cell: Any = column.iloc[int(column.notna().argmax())]
+    return isinstance(cell, list | tuple | np.ndarray) or bool(
+        isinstance(cell, str) and _VECTOR.match(cell.strip())
+    )

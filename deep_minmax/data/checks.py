@@ -1,4 +1,4 @@
-"""The one path from any reader's rows to checked transitions."""
+"""The last stage: the values are checked, and each step is paired with its successor."""
 
 import copy
 import math
@@ -11,23 +11,23 @@ from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data import continuity
-from deep_minmax.data.episodes import settle_episodes
-from deep_minmax.data.limits import check_memory, supported_action_space
+from deep_minmax.data.extra import Extra
+from deep_minmax.data.limits import MAX_ACTIONS, check_memory, supported_action_space
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.rows import blocks, cast, discrete_space
 from deep_minmax.data.spaces import Array, Space, categories, width
-from deep_minmax.data.steps import FLAGS, Steps, counted, empty_log, lengths_of, step_numbers
+from deep_minmax.data.steps import FLAGS, PER_ROW, Steps, counted, empty_log, lengths_of, step_numbers
 from deep_minmax.data.transitions import Transitions
 
-MAX_ACTIONS = 100_000
 
-
-def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
-    """Check a reader's rows and pair each with its successor. The caller's arrays are never written to."""
-    _check_shapes(steps)
-    _check_values(steps)
+def to_transitions(
+    steps: Steps, last: Array, terminated: Array, beyond: Array, options: LogOptions
+) -> Transitions:
+    """Given the [N] masks of `settle_episodes`."""
+    steps.reward = cast(steps.reward, np.float32)
+    blanks = " If a blank means 0, set log.blank_rewards=zero." * bool(np.isnan(steps.reward).any())
+    _refuse(steps, "rewards", steps.reward, _unusable(steps.reward), _fix_for() + blanks)
     action_space = _action_space(steps, options)
-    last, terminated, beyond = settle_episodes(steps, options)
     unknown = _find_successors(steps, last, terminated, options) & ~beyond
     if unknown.any():
         steps.notes.append(
@@ -40,17 +40,17 @@ def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
             "Add the next observations, or check the episode ids and end flags."
         )
     episode = np.cumsum(last) - last
-    origin = steps.origin
-    probability = _probabilities(steps, action_space)
+    steps.probability = _probabilities(steps, action_space)
+    extra = _extra(steps, last, keep)
     if not keep.all():
-        # One array at a time, so that each is freed before the next is copied.
-        for name in ("obs", "next_obs", "action", "reward"):
-            setattr(steps, name, getattr(steps, name)[keep])
+        steps.take(keep)
         episode, terminated = episode[keep], terminated[keep]
-        probability = None if probability is None else probability[keep]
     kept_last = np.append(episode[1:] != episode[:-1], True)
-    if (seeds := origin.episode_seeds) is not None:
+    if (seeds := steps.origin.episode_seeds) is not None:
         seeds = tuple(seeds[i] for i in episode[kept_last]) if len(seeds) == last.sum() else None
+    if (table := steps.table) is not None and isinstance(action_space, spaces.Discrete):
+        actions = range(action_space.start, action_space.start + action_space.n)
+        table = replace(table, action_labels=tuple(steps.action_labels.get(a, a) for a in actions))
     lengths = lengths_of(kept_last)
     assert steps.next_obs is not None
     return Transitions(
@@ -63,10 +63,22 @@ def to_transitions(steps: Steps, options: LogOptions) -> Transitions:
         step=step_numbers(kept_last),
         observation_space=steps.observation_space,
         action_space=action_space,
-        action_probability=probability,
-        origin=replace(origin, episode_seeds=seeds),
+        action_probability=steps.probability,
+        origin=replace(steps.origin, episode_seeds=seeds),
         notes=steps.notes,
+        table=table,
+        extra=extra,
     )
+
+
+def _extra(steps: Steps, last: Array, keep: Array) -> Extra:
+    if not steps.extra:
+        return Extra()
+    row = steps.log_rows()
+    next_row = np.where(last, -1, np.roll(row, -1))
+    if steps.closing is not None and steps.closing_row is not None:
+        next_row[steps.closing[0]] = steps.closing_row
+    return Extra(steps.extra, row[keep], next_row[keep])
 
 
 def with_encoder(data: Transitions, encoder: Any) -> Transitions:
@@ -94,28 +106,26 @@ def with_encoder(data: Transitions, encoder: Any) -> Transitions:
     return data
 
 
-def _check_shapes(steps: Steps) -> None:
-    count = len(steps.reward)
+def check_shapes(steps: Steps) -> None:
+    """Leave one value a row in each of the reward and the flags. Every stage relies on this."""
+    count = len(steps)
     if count == 0:
         raise empty_log(steps.origin)
-    if all(getattr(steps, name) is None for name in (*FLAGS, "last")):
-        raise InputError(
-            "The log doesn't say where episodes end. Add `terminals` and `timeouts`, `done` or episode ids, "
-            "or name the one it has, as in log.columns.done=<name> or log.columns.episode=<name>."
-        )
-    for name in ("obs", "action", "next_obs", "probability", "last", "reward", *FLAGS):
-        values = getattr(steps, name)
-        if values is None:
+    labels = {"obs": "observation", "next_obs": "next observation", "last": "episode"}
+    for name in PER_ROW:
+        if (values := getattr(steps, name)) is None:
             continue
-        label = {"obs": "observation", "next_obs": "next observation", "last": "episode id"}.get(name, name)
+        label = labels.get(name, name)
         if len(values) != count:
             raise InputError(
                 f"The log has {count:,} rewards but {len(values):,} rows of {label!r}. Give one a step."
             )
-        if name in ("reward", *FLAGS):
+        if name in ("reward", *FLAGS, "first", "step"):
             if values.size != count:
                 raise InputError(f"{label!r} has shape {values.shape}. Give one number a step.")
             setattr(steps, name, values.reshape(count))
+    if not steps.action.size:
+        raise InputError("The actions hold no values. Log at least one number a step.")
 
 
 def _refuse(steps: Steps, name: str, values: Array, bad: Array, fix: str, rows: Array | None = None) -> None:
@@ -152,7 +162,8 @@ def _fix_for(space: Space | None = None) -> str:
     return "Each must be finite, and within float32's range: correct it, or remove the episode."
 
 
-def _check_values(steps: Steps) -> None:
+def check_values(steps: Steps) -> None:
+    """Check what the ends of episodes are read from, and leave the flags as booleans."""
     for name in FLAGS:
         flag = getattr(steps, name)
         if flag is not None and flag.dtype != bool:
@@ -161,20 +172,32 @@ def _check_values(steps: Steps) -> None:
             )
             setattr(steps, name, flag == 1)
     space = steps.observation_space
-    steps.reward = cast(steps.reward, np.float32)
-    _refuse(steps, "observations", steps.obs, _unusable(steps.obs, space), _fix_for(space))
-    _refuse(steps, "rewards", steps.reward, _unusable(steps.reward), _fix_for())
+    gaps = " For missing measurements, give a table with a column for each." * (steps.table is None)
+    _refuse(steps, "observations", steps.obs, _unusable(steps.obs, space), _fix_for(space) + gaps)
 
 
 def _action_space(steps: Steps, options: LogOptions) -> spaces.Box | spaces.Discrete:
     """The declared or inferred action space. Leaves the actions in its shape and type."""
-    declared = steps.action_space
-    space = supported_action_space(_infer_action_space(steps, options) if declared is None else declared)
+    declared, count = steps.action_space, options.n_actions
+    may_be_discrete = options.action_kind != "continuous" and not isinstance(declared, spaces.Box)
+    if (
+        may_be_discrete
+        and (steps.one_hot_actions or options.action_kind == "discrete")
+        and _is_one_hot(steps.action)
+    ):
+        steps.action, count = steps.action.argmax(axis=1), steps.action.shape[1]
+    if steps.action_labels and may_be_discrete and not (steps.action % 1).any():
+        steps.action = steps.action.astype(np.int64)
+    if steps.untyped_actions and options.action_kind == "auto":
+        steps.action = _retyped(steps.action)
+    space = supported_action_space(
+        _infer_action_space(steps, count, options) if declared is None else declared
+    )
     action = steps.action.reshape(len(steps.action), -1)
-    if action.shape[1] != width(space) or not action.size:
+    if action.shape[1] != width(space):
         raise InputError(
             f"Each action has {counted(action.shape[1], 'value')}, which doesn't fit the space {space}. "
-            "Correct the actions or the space; for one-hot actions, log the index."
+            "Correct the actions or the space; for one-hot actions, set log.action_kind=discrete."
         )
     if isinstance(space, spaces.Box):
         action = cast(action, np.float32)
@@ -183,22 +206,41 @@ def _action_space(steps: Steps, options: LogOptions) -> spaces.Box | spaces.Disc
     elif space.n > MAX_ACTIONS:
         raise InputError(
             f"The log would have {space.n:,} discrete actions, and the limit is {MAX_ACTIONS:,}. Number them "
-            "from 0, or set log.action_kind=continuous if they are amounts."
+            "from 0, or group them. In a table, log.action_kind=discrete reads codes as labels. "
+            "If they are amounts, set log.action_kind=continuous."
         )
     _refuse(steps, "actions", action, _unusable(action, space), _fix_for(space))
     steps.action = action if isinstance(space, spaces.Box) else cast(action[:, 0], np.int64)
     return space
 
 
-def _infer_action_space(steps: Steps, options: LogOptions) -> Space:
-    action, kind, count = steps.action, options.action_kind, options.n_actions
+def _is_one_hot(action: Array) -> bool:
+    is_wide = action.ndim == 2 and action.shape[1] > 1
+    return bool(is_wide and ((action == 0) | (action == 1)).all() and (action.sum(axis=1) == 1).all())
+
+
+def _retyped(action: Array) -> Array:
+    """Text and blank cells blur integers and floats (Excel saves 2.0 as 2), so the values decide the kind."""
+    if action.size != len(action) or not (np.abs(action) < 2**31).all() or (action % 1).any():
+        return action
+    values = np.unique(action).astype(np.int64)
+    consecutive = len(values) == values[-1] - values[0] + 1
+    if action.dtype.kind == "f":
+        discrete = consecutive and values[0] in (0, 1)
+    else:
+        discrete = consecutive or values[0] >= 0
+    return action.astype(np.int64 if discrete else np.float32)
+
+
+def _infer_action_space(steps: Steps, count: int | None, options: LogOptions) -> Space:
+    action, kind = steps.action, options.action_kind
     if steps.probability is not None and steps.probability.size > len(action):
         count = count or steps.probability.shape[-1]
     is_index = action.size == len(action) and (action.dtype.kind in "biu" or count is not None)
     if kind == "continuous" or (kind == "auto" and (options.action_range is not None or not is_index)):
         return spaces.Box(-np.inf, np.inf, action.shape[1:] or (1,), np.float32)
     space = discrete_space(action, count)
-    if count is None:
+    if count is None and not steps.action_labels:
         steps.notes.append(
             f"The actions are read as {space}, from their values. Set log.n_actions if there are more, "
             "or log.action_kind=continuous if they are amounts."

@@ -31,7 +31,7 @@ def step_sizes(obs: Array, next_obs: Array, ordinary: Array) -> Array:
     middle, large = np.quantile(np.abs(next_obs[rows] - sample), [0.25, 0.95], axis=0)
     values = 1 + np.count_nonzero(np.diff(np.sort(sample, axis=0), axis=0), axis=0)
     # Contact forces rest near zero and then spike, so their large changes dwarf their usual ones.
-    telling = (middle > 0.005 * large) & (values > 8)
+    telling = (middle > 0.005 * large) & (values > 8) & ~_tick(sample, next_obs[rows])
     if telling.any():
         scale = np.divide(1, large, where=telling, out=np.zeros_like(large)).astype(obs.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -52,14 +52,36 @@ def smooth_scale(obs: Array, ordinary: Array) -> Array:
     return scale
 
 
+def clocks(obs: Array, ordinary: Array) -> Array:
+    """[D] bool: features that go up by a fixed amount and wrap round, as the hour of the day does."""
+    rows = _sample(np.flatnonzero(ordinary[:-1]), obs)
+    if len(rows) < 20:
+        return np.zeros(obs.shape[1], bool)
+    return _tick(obs[rows], obs[rows + 1])
+
+
+def _tick(here: Array, ahead: Array) -> Array:
+    change = ahead.astype(np.float64) - here
+    tick = change.max(axis=0)
+    ticks = np.isclose(change, tick, rtol=1e-2, atol=0)
+    # Between its ticks a slow clock stands still. Its wrap is a fall of several ticks.
+    wraps = change < -2 * tick
+    found: Array = (tick > 0) & (ticks | wraps | (change == 0)).all(axis=0) & wraps.any(axis=0)
+    return found
+
+
 def follows_on(obs: Array, rows: Array, others: Array, ordinary: Array) -> bool:
-    """Whether, in most smooth features, each of `rows` is far nearer to its next row than to `others`."""
+    return share_following_on(obs, rows, others, ordinary) >= 0.5
+
+
+def share_following_on(obs: Array, rows: Array, others: Array, ordinary: Array) -> float:
+    """The share of smooth features in which each of `rows` is far nearer to its next row than to `others`."""
     rows = _sample(rows, obs)
     here = obs[rows].astype(np.float64)
     near = np.median(np.abs(obs[rows + 1] - here), axis=0)
     far = np.median(np.abs(obs[np.random.default_rng(0).choice(others, len(rows))] - here), axis=0)
     telling = (smooth_scale(obs, ordinary) > 0) & (far > 0)
-    return bool(telling.any() and np.mean(near[telling] < _NEAR * far[telling]) >= 0.5)
+    return float(np.mean(near[telling] < _NEAR * far[telling])) if telling.any() else 0.0
 
 
 def starts_follow_on(obs: Array, last: Array) -> bool:

@@ -1,4 +1,4 @@
-"""Where episodes end, and whether each end is a terminal or a cut. One set of rules for every format."""
+"""The third stage: where episodes end, and whether each end is a terminal or a cut."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from deep_minmax.data import continuity
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.rows import thinned
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.steps import Steps, counted, lengths_of, step_numbers
+from deep_minmax.data.steps import FLAGS, Steps, counted, lengths_of, step_numbers
 
 _SEARCHED_ROWS = 200_000
 _UNFLAGGED = "The last episode has no end flag, and is kept as truncated."
@@ -15,7 +15,19 @@ _UNFLAGGED = "The last episode has no end flag, and is kept as truncated."
 
 def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Array]:
     """[N] masks: the last row of each episode, the terminal rows, and the rows that follow a terminal."""
-    none = np.zeros(len(steps.reward), bool)
+    none = np.zeros(len(steps), bool)
+    if is_one_step(steps, options):
+        steps.notes.append(
+            "The log has no episode ids, end flags or next observations, so each row is one decision. "
+            "If the rows are one trajectory, set log.done=time_limit."
+        )
+        return ~none, ~none, none
+    if not _marks_ends(steps) and options.done == "auto" and options.time_limit is None:
+        raise InputError(
+            "The log doesn't say where episodes end. Add `terminals` and `timeouts`, `done` or episode ids, "
+            "or name the one it has, as in log.columns.done=<name> or log.columns.episode=<name>. "
+            "If no episode terminates, set log.done=time_limit."
+        )
     terminated, truncated, done, numbered = (
         none if flag is None else flag for flag in (steps.terminated, steps.truncated, steps.done, steps.last)
     )
@@ -27,6 +39,8 @@ def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Ar
 
     if steps.terminated is None:
         terminated = (numbered if steps.done is None else done) & ~truncated
+        if not _marks_ends(steps) and options.done == "terminal":
+            terminated = last.copy()
         if steps.done is None and steps.truncated is not None and options.done == "auto":
             terminated[-1] = False  # Logging may simply have stopped here.
     if options.done == "time_limit":
@@ -51,6 +65,16 @@ def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Ar
     ):
         steps.notes.append(_UNFLAGGED)
     return last, terminated, beyond
+
+
+def _marks_ends(steps: Steps) -> bool:
+    return any(getattr(steps, name) is not None for name in (*FLAGS, "last"))
+
+
+def is_one_step(steps: Steps, options: LogOptions) -> bool:
+    """Whether neither the log nor the options speak of what follows a row."""
+    goes_on = steps.next_obs is not None or steps.closing is not None
+    return not (_marks_ends(steps) or goes_on or options.done == "time_limit" or options.time_limit)
 
 
 def shared_limit(lengths: Array) -> int | None:
@@ -80,12 +104,18 @@ def _read_done(steps: Steps, last: Array, ended: Array) -> Array:
     lengths = every_length[ended[last]]
     longest = int(lengths.max())
     limit = shared_limit(lengths) if longest == every_length.max() else None
+    lack = "has no end flags" if steps.done is None else "has one flag for every kind of end"
     if limit is not None:
         at_limit = np.zeros_like(last)
         at_limit[last] = every_length == limit
+        if not _is_time_limit(steps, last, ended, at_limit, limit):
+            raise InputError(
+                f"The log {lack}, and {at_limit.sum():,} of its {len(every_length):,} episodes end at step "
+                f"{limit:,}, which none outlasts. If the task ends there, as a course of fixed length does, "
+                f"set log.done=terminal. If a time limit cut them, set log.time_limit={limit}."
+            )
         ended = _as_cut(steps, ended, at_limit, f"at step {limit:,}, where episodes pile up and none goes on")
     elif steps.done is None or len(lengths) == 1 or np.count_nonzero(lengths == longest) > 1:
-        lack = "has no end flags" if steps.done is None else "has one flag for every kind of end"
         raise InputError(
             f"The log {lack}, and episodes' lengths ({every_length.min():,} to {every_length.max():,} "
             "steps) don't show whether the task ended or a time limit cut it. Say which: log.done=terminal, "
@@ -97,6 +127,25 @@ def _read_done(steps: Steps, last: Array, ended: Array) -> Array:
             "If these episodes were cut short instead, set log.done=time_limit."
         )
     return ended
+
+
+def _is_time_limit(steps: Steps, last: Array, ended: Array, at_limit: Array, limit: int) -> bool:
+    """Whether the environment says so, or the task marks its ends with a reward that these ends lack."""
+    if (steps.origin.env_spec or {}).get("max_episode_steps") == limit:
+        return True
+    early, usual = steps.reward[ended & ~at_limit], steps.reward[~last]
+    low, high = usual.min(), usual.max()  # NaN where rewards are blank, which settles nothing.
+    at_end, at_start = steps.obs[at_limit], steps.obs[np.roll(last, 1)]
+    # Observations that count the steps may well know of the end.
+    counts = (
+        (at_end == at_end[0]).all(axis=0) & (at_start == at_start[0]).all(axis=0) & (at_end[0] != at_start[0])
+    )
+    return bool(
+        len(early) >= 10
+        and ((early < low) | (early > high)).all()
+        and ((low <= steps.reward[at_limit]) & (steps.reward[at_limit] <= high)).all()
+        and not counts.any()
+    )
 
 
 def _terminals_that_reset(steps: Steps, terminated: Array, last: Array) -> Array:
@@ -130,12 +179,20 @@ def _mend_ends(steps: Steps, last: Array, flagged: Array, options: LogOptions) -
             added = continuity.breaks(steps.obs, steps.next_obs)
             reason = "where a next observation isn't the following row's observation"
     else:
-        sizes = np.append(continuity.step_sizes(steps.obs[:-1], steps.obs[1:], ~last[:-1]), np.float32(0))
+        clocks = continuity.clocks(steps.obs, ~last)
+        obs = steps.obs[:, ~clocks] if clocks.any() and not clocks.all() else steps.obs
+        sizes = np.append(continuity.step_sizes(obs[:-1], obs[1:], ~last[:-1]), np.float32(0))
         if steps.last is None:
-            _realign(steps, last, flagged, sizes)
+            _realign(steps, obs, last, flagged, sizes)
         if options.jumps == "cut":
             added = sizes > continuity.JUMP
-        elif unmarked and (limit := _hidden_limit(steps.obs, last, sizes)):
+        elif unmarked and not clocks.all() and (limit := _hidden_limit(obs, last, sizes)):
+            due = np.flatnonzero(((step_numbers(last) + 1) % limit == 0) & ~last)
+            if clocks.any() or continuity.share_following_on(obs, due, np.arange(len(last)), ~last) > 0.25:
+                raise InputError(
+                    f"Some of the observations jump every {limit:,} steps, where the log marks no end. If "
+                    f"those are resets, set log.time_limit={limit}. If not, set log.jumps=keep."
+                )
             added = (step_numbers(last) + 1) % limit == 0
             reason = f"because the observations jump every {limit:,} steps (log.jumps=keep prevents this)"
     if count := np.count_nonzero(added & ~last):
@@ -143,7 +200,7 @@ def _mend_ends(steps: Steps, last: Array, flagged: Array, options: LogOptions) -
         last |= added
 
 
-def _realign(steps: Steps, last: Array, flagged: Array, sizes: Array) -> None:
+def _realign(steps: Steps, obs: Array, last: Array, flagged: Array, sizes: Array) -> None:
     """Move time limits' marks to where the resets are, when nothing jumps at the marks themselves."""
     marks = np.flatnonzero(last[:-1] & ~flagged[:-1])
     calm = marks[sizes[marks] < continuity.UNUSUAL]
@@ -151,14 +208,14 @@ def _realign(steps: Steps, last: Array, flagged: Array, sizes: Array) -> None:
         return
     before, every_row = last.copy(), np.arange(len(last))
     jumps = np.flatnonzero((sizes > continuity.JUMP) & ~last)
-    all_wrong = len(calm) == len(marks) > 2 and continuity.follows_on(steps.obs, marks, every_row, ~last)
+    all_wrong = len(calm) == len(marks) > 2 and continuity.follows_on(obs, marks, every_row, ~last)
     for offset in (1, -1, 2, -2):
         beside = np.clip(calm + offset, 0, len(last) - 2)
         wrong = (sizes[beside] > continuity.JUMP) & ~last[beside] & last[calm]
         last[calm[wrong]], last[beside[wrong]] = False, True
         beside = np.clip(marks + offset, 0, len(last) - 2)
-        if continuity.returns_to_start(steps.obs, beside) or (
-            all_wrong and _are_resets(steps.obs, beside, before, sizes)
+        if continuity.returns_to_start(obs, beside) or (
+            all_wrong and _are_resets(obs, beside, before, sizes)
         ):
             last[marks], last[beside] = False, True
     if all_wrong and abs(len(jumps) - len(marks)) <= 1 + len(marks) / 10 and not last[jumps].all():

@@ -8,6 +8,22 @@ import numpy as np
 import pandas as pd
 
 from deep_minmax.data.spaces import Array
+from deep_minmax.data.times import naive
+
+
+def stored(name: str, values: Any) -> dict[str, Any]:
+    """A column as `Extra` holds it, or nothing if it holds objects that have no place in a table."""
+    if values.dtype.kind == "M":
+        return {name: naive(values) if values.ndim == 1 else values}
+    if values.dtype.kind in "biufm":
+        return {name: np.asarray(values)}
+    try:
+        cell = np.asarray(values[:1])[0]
+        if isinstance(cell, list | tuple | np.ndarray):
+            return {name: np.array(values.tolist(), float)}
+        return {name: pd.Categorical(values)}
+    except (TypeError, ValueError):
+        return {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

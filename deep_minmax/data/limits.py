@@ -10,6 +10,7 @@ from gymnasium import spaces
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.spaces import Space, leaves, width
 
+MAX_ACTIONS = 10_000  # Discrete. Each policy and critic has a number for every row and action.
 MAX_DEPTH = 16  # Dicts and Tuples inside each other.
 MAX_EPISODES = 50_000_000
 MAX_METADATA_BYTES = 256 * 2**20  # Minari writes out an image's bounds pixel by pixel.

@@ -1,21 +1,37 @@
-"""`load_dataset`: choose the reader, then check what it read."""
+"""`load_dataset`. A log goes one way: a reader -> `Steps` -> the stages of `_transitions` -> `Transitions`.
+
+A reader is a function `(source, request: Request) -> Steps`, chosen in `_read` or `_read_file`. It only says
+which of a format's fields is which, and hands them to one of these, under the names of `options.ROLES`:
+
+    arrays.read_arrays(mapping, request, origin)    arrays with one row a step
+    tables.read_dataframe(frame, request, origin)   named columns, with text, times and gaps
+    stored_episodes.gather(episodes, ...)           a format that stores each episode apart
+
+It may then set fields of the `Steps`, such as `action_space` or `notes`. It sorts, pairs and checks nothing.
+"""
 
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.arrays import read_arrays, read_npz
-from deep_minmax.data.checks import to_transitions, with_encoder
+from deep_minmax.data.arrays import read_arrays, read_npz, read_tensordict
+from deep_minmax.data.checks import check_shapes, check_values, to_transitions, with_encoder
+from deep_minmax.data.csv_files import read_csv
+from deep_minmax.data.episodes import is_one_step, settle_episodes
+from deep_minmax.data.fillers import fill_rewards, remove_fillers
 from deep_minmax.data.options import LogOptions
+from deep_minmax.data.ordering import put_in_order
 from deep_minmax.data.request import Request
 from deep_minmax.data.spaces import Space
 from deep_minmax.data.steps import Steps
+from deep_minmax.data.tables import read_dataframe, read_parquet
 from deep_minmax.data.transitions import Origin, Transitions
 
 
@@ -42,7 +58,7 @@ def load_dataset(
     request = Request(LogOptions(**options), observation_space, action_space, encoder is not None)
     source = source if isinstance(source, Transitions) else _read(source, request)
     if not isinstance(source, Transitions):
-        data = to_transitions(source, request.options)
+        data = _transitions(source, request.options)
     elif request == Request(LogOptions(), None, None, request.has_encoder):
         data = source
     else:
@@ -52,18 +68,29 @@ def load_dataset(
     return data if encoder is None else with_encoder(data, encoder)
 
 
+def _transitions(steps: Steps, options: LogOptions) -> Transitions:
+    check_shapes(steps)
+    put_in_order(steps, options)
+    remove_fillers(steps, options)
+    check_values(steps)
+    last, terminated, beyond = settle_episodes(steps, options)
+    fill_rewards(steps, last, terminated, options)
+    one_step = is_one_step(steps, options)
+    return replace(to_transitions(steps, last, terminated, beyond, options), one_step=one_step)
+
+
 def _is_a(source: Any, module: str, name: str) -> bool:
     """Without importing the module: if nothing has, `source` can't be one of its objects."""
     return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
 
 
 def _read(source: Any, request: Request) -> Steps | Transitions:
-    # Each reader is imported when it is needed, because their libraries are slow to import.
+    # Minari and h5py are slow to import, so their readers are imported when they are needed.
+    if _is_a(source, "tensordict", "TensorDictBase"):
+        return read_tensordict(source, request)
     if isinstance(source, Mapping):
         return read_arrays(source, request, Origin())
-    if _is_a(source, "pandas", "DataFrame"):
-        from deep_minmax.data.tables import read_dataframe
-
+    if isinstance(source, pd.DataFrame):
         return read_dataframe(source, request)
     if _is_a(source, "minari", "MinariDataset"):
         from deep_minmax.data.minari_logs import read_minari
@@ -90,8 +117,6 @@ def _read(source: Any, request: Request) -> Steps | Transitions:
 def _read_file(path: Path, request: Request) -> Steps | Transitions:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq") or (path.is_dir() and any(path.glob("*.parquet"))):
-        from deep_minmax.data.tables import read_parquet
-
         return read_parquet(path, request)
     if not path.is_file():
         raise InputError(
@@ -105,8 +130,6 @@ def _read_file(path: Path, request: Request) -> Steps | Transitions:
     if suffix == ".npz":
         return read_npz(path, request)
     if suffix in (".csv", ".tsv", ".txt"):
-        from deep_minmax.data.tables import read_csv
-
         return read_csv(path, request)
     raise InputError(
         f"{path} isn't in a format that is read. Save it as .csv, .tsv, .parquet, .npz, .h5 or .hdf5, or "

@@ -24,6 +24,7 @@ _USUAL = {
     "truncated": "timeouts timeout truncations truncation truncated truncateds time_limit_truncated "
     "timelimit_truncated",
     "done": "dones done is_done is_last game_over",
+    "first": "is_first",
     "episode": "episode_id episode_ids episode episodes episode_index episode_number ep_id eps_id ep "
     "trajectory_id traj_id trajectory mdp_id",
     "step": "step steps step_id step_index step_number timestep timesteps time_step t transition_number "
@@ -37,6 +38,11 @@ _USUAL = {
     ),
     "observation": " ".join(_OBSERVATION),
     "action": "actions action acts act a",
+}
+# TorchRL keeps what follows an action under `next`. Its flags outside `next` describe the step before.
+_NEXT_KEYS = {role: [f"next/{role}"] for role in ("reward", "terminated", "truncated", "done")} | {
+    "episode": ["collector/traj_ids"],
+    "log_probability": ["sample_log_prob"],
 }
 VECTORS = ("next_observation", "observation", "action")
 REQUIRED = ("observation", "action", "reward")
@@ -52,6 +58,15 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:60]) if name != "..." else name for name in shown)
 
 
+def natural(text: str) -> list[int | str]:
+    """Sorts part-2 before part-10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,100})", text))]
+
+
+def has_next_keys(names: Sequence[str]) -> bool:
+    return "next/reward" in names
+
+
 def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> dict[str, list[str]]:
     """Role -> names. With `spread`, a vector may take several: obs_0, obs_1, ..."""
     roles = {}
@@ -64,10 +79,15 @@ def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> dic
                 )
             if len(roles[role]) > 1 and role not in (*VECTORS, "probability", "episode"):
                 raise InputError(f"log.columns.{role} matches {listed(roles[role])}. Name one of them.")
+    if has_next_keys(names):
+        roles = {role: [key] for role, keys in _NEXT_KEYS.items() for key in keys if key in names} | roles
     for role in _USUAL:
         if role not in roles:
             taken = {name for found in roles.values() for name in found}
             roles[role] = _usual([name for name in names if name not in taken], role, spread)
+    if has_next_keys(names) and _patterns(options, "next_observation") is None:
+        following = [f"next/{name}" for name in roles["observation"]]
+        roles["next_observation"] = following if set(following) <= set(names) else []
     for role in REQUIRED:
         if not roles[role]:
             example = "[<name>,<name>]" if role in VECTORS and spread else "<name>"

@@ -15,6 +15,7 @@ ROLES = (
     "terminated",
     "truncated",
     "done",
+    "first",
     "episode",
     "step",
     "probability",
@@ -23,6 +24,9 @@ ROLES = (
 _KINDS = ("auto", "discrete", "continuous")
 _CHOICES = {
     "done": ("auto", "terminal", "time_limit"),
+    "rows": ("auto", "steps", "final", "arrival", "autoreset"),
+    "blank_rewards": ("auto", "zero"),
+    "date_order": ("auto", "day_first", "month_first"),
     "jumps": ("auto", "cut", "keep"),
     "action_kind": _KINDS,
     "observation_kind": _KINDS,
@@ -39,6 +43,13 @@ class LogOptions:
     columns: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(ROLES))
     done: str = "auto"  # What an episode's end means: "terminal" or "time_limit".
     time_limit: int | None = None  # Episodes that reach this many steps were cut, and didn't terminate.
+    # "steps": each row is one. "final": an episode's last row is only its final observation. "arrival": a
+    # row holds the action and reward that led to its observation. "autoreset": the row after an end is none.
+    rows: str = "auto"
+    no_action: Any = None  # What the log writes for "no action" on an episode's last row, such as -1.
+    blank_rewards: str = "auto"  # "zero" reads every blank reward as 0.
+    categories: list[str] | None = None  # Observation columns that hold labels, whatever they look like.
+    date_order: str = "auto"  # "day_first" or "month_first", for dates such as 01/02/2026.
     jumps: str = "auto"  # "cut" starts an episode at every jump in the observations; "keep" at none.
     action_kind: str = "auto"  # "discrete" or "continuous", where the log declares no space.
     observation_kind: str = "auto"

@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.limits import check_depth, check_memory
+from deep_minmax.data.limits import MAX_FEATURES, check_depth, check_memory
 from deep_minmax.data.spaces import Array, Space, width
 
 BLOCK_VALUES = 2**18  # Small enough to stay in the processor's cache.
-_MOST_STATES = 2_000  # Integers over a wider range are taken for amounts.
+_MOST_STATES = 2_000  # Integers over a wider range may well be amounts.
 _TOLERATED_ROUNDING = 1e-4  # As a share of a feature's standard deviation.
 
 
@@ -115,6 +115,11 @@ def infer_space(values: Any, name: str, kind: str, depth: int = 0) -> Space:
         space = discrete_space(values[:])
         if kind == "discrete" or space.n <= _MOST_STATES:
             return space
+        if 2 * len(distinct := np.unique(values[:])) < values.shape[0] and len(distinct) <= MAX_FEATURES:
+            raise InputError(
+                f"{name.capitalize()} are {len(distinct):,} whole numbers, up to {distinct[-1]:,}. Set "
+                "log.observation_kind=discrete if they are ids of states, or continuous if they are amounts."
+            )
     if values.dtype == np.uint8:
         return spaces.Box(0, 255, values.shape[1:] or (1,), np.uint8)
     return spaces.Box(-np.inf, np.inf, values.shape[1:] or (1,), np.float32)

@@ -1,24 +1,32 @@
-"""What a reader hands over: a log's rows, before episodes are settled and values checked."""
+"""The one table of steps that every reader hands over, before any of it is ordered, paired or checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.data.request import Request
+from deep_minmax.data.rows import discrete_space, infer_space, numeric, observation_rows
 from deep_minmax.data.spaces import Array, Space
+from deep_minmax.data.table import Table
 from deep_minmax.data.transitions import Origin
 
 FLAGS = ("terminated", "truncated", "done")
+PER_ROW = ("obs", "action", "next_obs", "probability", "last", "reward", *FLAGS, "first", "episode", "step")
 
 
 @dataclass(eq=False)
 class Steps:
-    """N rows in order of time. A field that the log doesn't have is None."""
+    """N rows, as the log has them. A field that it doesn't have is None.
+
+    The stages replace these arrays and never write to them, because they may be the caller's.
+    """
 
     obs: Array  # [N, D] flat rows.
-    action: Array
+    action: Array  # NaN on a row that has none.
     reward: Array
     observation_space: Space
     action_space: Space | None = None
@@ -28,20 +36,97 @@ class Steps:
     terminated: Array | None = None
     truncated: Array | None = None
     done: Array | None = None  # An end of either kind.
-    last: Array | None = None  # [N] bool: episodes' last rows, where the log numbers its episodes.
+    first: Array | None = None  # RLDS's and Dreamer's `is_first`.
+    episode: Any = None  # Ids of any kind, in an array or a Categorical. The rows may be in any order.
+    step: Array | None = None  # Numbers or times that order the rows of an episode.
+    step_name: str = "step"
+    last: Array | None = None  # [N] bool, in place of ids: episodes' last rows, where the rows are in order.
     episodes_are_stored: bool = False  # The format keeps episodes apart, so no flag starts a new one.
     episode_names: Sequence[Any] | None = None  # The log's own ids, for messages.
     probability: Array | None = None  # [N] of the logged action, or [N, n] of every action.
+    one_hot_actions: bool = False  # The format writes discrete actions so.
+    untyped_actions: bool = False  # The format can't tell 2 from 2.0, so the values decide the kind.
+    action_labels: dict[int, Any] = field(default_factory=dict)  # What the log wrote for each action.
+    table: Table | None = None
+    extra: dict[str, Any] = field(default_factory=dict)  # Other columns, by row of the log.
+    row: Array | None = None  # Each row's place in the log, once that has changed.
+    closing_row: Array | None = None  # Likewise for `closing`, where those were rows.
     origin: Origin = field(default_factory=Origin)
     notes: list[str] = field(default_factory=list)
 
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def take(self, rows: Array) -> None:
+        """Keep these rows. One array at a time, so that each is freed before the next is copied."""
+        self.row = self.log_rows()[rows]
+        for name in PER_ROW:
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, values[rows])
+
+    def log_rows(self) -> Array:
+        return np.arange(len(self)) if self.row is None else self.row
+
+    def flagged(self) -> Array:
+        """[N] bool: the rows with an end flag of any kind."""
+        flags = [flag == 1 for name in FLAGS if (flag := getattr(self, name)) is not None]
+        return np.logical_or.reduce([np.zeros(len(self), bool), *flags])  # type: ignore[no-any-return]
+
+    def without_action(self) -> Array:
+        """[N] bool."""
+        return np.isnan(self.action).reshape(len(self), -1).all(axis=1)  # type: ignore[no-any-return]
+
     def place(self, row: int) -> str:
         """Where a row is, as the log itself marks episodes."""
-        flags = [self.terminated, self.truncated, self.done] if self.last is None else [self.last]
-        ends = np.flatnonzero(np.any([flag[:row] == 1 for flag in flags if flag is not None], axis=0))
-        name = len(ends) if self.episode_names is None else self.episode_names[len(ends)]
-        shown = name if str(name).isdigit() else repr(name)
+        ends = np.flatnonzero((self.flagged() if self.last is None else self.last)[:row])
+        name = str(len(ends) if self.episode_names is None else self.episode_names[len(ends)])
+        shown = name if name.isdigit() else repr(name)
         return f"episode {shown}, step {row - (ends[-1] + 1 if len(ends) else 0)}"
+
+
+def steps_from(fetch: Callable[[str], Any], request: Request, origin: Origin) -> Steps:
+    """`fetch` gives the values for a role, or None. It is asked once for each."""
+
+    def whole(role: str) -> Any:
+        values = fetch(role)
+        return None if values is None else numeric(values, f"the {role} field")[:]
+
+    obs, following = fetch("observation"), fetch("next_observation")
+    space, kind = request.observation_space, request.options.observation_kind
+    notes = []
+    if space is None:
+        space = infer_space(obs, "the observations", kind)
+        if isinstance(space, Discrete) and following is not None:
+            # A terminal state occurs only as a next one.
+            states = [numeric(values, "the observations")[:].reshape(-1) for values in (obs, following)]
+            space = discrete_space(np.concatenate(states))
+        if isinstance(space, Discrete) and kind == "auto":
+            notes.append(
+                f"The observations are read as {space}. For amounts, set log.observation_kind=continuous."
+            )
+    request.check(space)
+    obs = observation_rows(space, obs, "the observations")
+    if following is not None:
+        # Casting to uint8 would wrap values round, where the other types round them.
+        dtype = None if obs.dtype == np.uint8 else obs.dtype
+        following = observation_rows(space, following, "the next observations", dtype)
+        obs = obs.astype(following.dtype, copy=False)
+    probability, logarithms = whole("probability"), whole("log_probability")
+    if probability is None and logarithms is not None and logarithms.any():  # All 0 is a placeholder.
+        with np.errstate(over="ignore"):
+            probability = np.exp(logarithms, dtype=np.float64)
+    return Steps(
+        obs=obs,
+        next_obs=following,
+        observation_space=space,
+        action_space=request.action_space,
+        **{role: whole(role) for role in ("action", "reward", *FLAGS, "first")},
+        episode=fetch("episode"),
+        step=fetch("step"),
+        probability=probability,
+        origin=origin,
+        notes=notes,
+    )
 
 
 def empty_log(origin: Origin) -> InputError:

@@ -12,22 +12,25 @@ from gymnasium import spaces
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.names import listed
 from deep_minmax.data.spaces import Array, Space
+from deep_minmax.data.times import naive
 
 _DAY = 86_400  # Seconds.
-_EPOCH = pd.Timestamp(0)
+_SECOND = np.timedelta64(1, "s")
 
 
 @dataclass(frozen=True)
 class Column:
     """One observation column. Its kind says what it takes up in a flat row.
 
-    number: itself. vector: its elements. category: the index of its label. flag: 0 or 1, for its two labels.
+    number: itself. vector: its elements. duration: its seconds. category: the index of its label.
+    coded: the number that its label stands for, as "yes" does for 1.
     time: the day and the second of the day, because float32 can't hold both in one number.
     """
 
     name: str
     kind: str = "number"
     labels: tuple[Any, ...] = ()  # None among a category's labels stands for a missing value.
+    codes: tuple[float, ...] = ()  # The number of each coded label.
     filler: tuple[float, ...] | None = None  # Stands in for a missing value. A flag for that then follows.
     dtype: str = "float64"  # Of a number, as the log had it.
     decimals: int | None = None  # Rounding to these undoes the rounding to float32.
@@ -45,18 +48,20 @@ class Column:
 
     def numbers(self, cells: pd.Series) -> Array:
         """[B, size], NaN where a value is missing."""
-        if self.kind in ("category", "flag"):
+        if self.kind in ("category", "coded"):
             found, values = pd.factorize(cells)
-            known = {label: code for code, label in enumerate(self.labels)}
-            if unseen := [str(value) for value in values if value not in known]:
+            known = dict(zip(self.labels, self.codes or range(len(self.labels)), strict=True))
+            values = [value if value in known else str(value) for value in values]  # Such as pandas' ranges.
+            if unseen := [value for value in values if value not in known]:
                 raise InputError(
                     f"The column {self.name!r} holds {listed(unseen)}, which the log never does. "
                     f"It has {listed([str(label) for label in self.labels])}."
                 )
             return np.array([*map(known.get, values), known.get(None, np.nan)], float)[found, None]
         if self.kind == "time":
-            times = pd.to_datetime(cells, utc=True).dt.tz_localize(None)
-            return np.column_stack(np.divmod((times - _EPOCH).dt.total_seconds().to_numpy(), _DAY))
+            return np.column_stack(np.divmod((naive(cells) - np.datetime64(0, "s")) / _SECOND, _DAY))
+        if self.kind == "duration":
+            return np.asarray(pd.to_timedelta(cells) / _SECOND)[:, None]
         if self.kind == "vector":
             return np.array(cells.tolist(), float).reshape(len(cells), self.size)
         values = np.asarray(cells.to_numpy(float, na_value=np.nan))
@@ -80,15 +85,23 @@ class Column:
             times = pd.to_datetime(values @ [_DAY, 1], unit="s").round("ms")
             return times.tz_localize("UTC").tz_convert(self.timezone) if self.timezone else times
         number = values[:, 0]
+        if self.kind == "duration":
+            return pd.to_timedelta(number, unit="s").round("ms")
         if self.kind != "number":
-            codes = np.nan_to_num(number.round().clip(0, len(self.labels) - 1), nan=-1).astype(np.int64)
+            codes = np.array(self.codes or range(len(self.labels)))
+            order = codes.argsort(kind="stable")
+            nearest = order[np.searchsorted((codes[order][1:] + codes[order][:-1]) / 2, number)]
             labels = [np.nan if label is None else label for label in self.labels]
-            return pd.Series(labels + [np.nan] * (self.filler is not None)).array.take(codes)
+            labels += [np.nan] * (self.filler is not None)
+            return pd.Series(labels).array.take(np.where(np.isnan(number), -1, nearest))
         if self.decimals is not None:
             rounded = number.round(self.decimals)
             number = np.where(rounded.astype(np.float32) == number, rounded, number)
         # A model's or a simulator's rows need not be whole where the log's are.
-        return number.astype(self.dtype) if "float" in self.dtype or not (number % 1).any() else number
+        fits = "float" in self.dtype or (
+            not (number % 1).any() and (number.astype(self.dtype) == number).all()
+        )
+        return number.astype(self.dtype) if fits else number
 
 
 @dataclass(frozen=True)

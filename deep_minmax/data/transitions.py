@@ -129,13 +129,20 @@ class Transitions:
         if self.encoder is not None:
             size = max(1, _ENCODED_VALUES // rows.shape[1])
             return torch.cat([self._encode(rows[i : i + size]) for i in range(0, len(rows) or 1, size)])
-        flat = torch.tensor(rows, dtype=torch.float64)
-        columns, done = [], 0
-        for column, start, count in categories(self.observation_space):
-            one_hot = torch.nn.functional.one_hot(flat[:, column].long() - start, count)
-            columns += [flat[:, done:column], one_hot.double()]
-            done = column + 1
-        return torch.cat([*columns, flat[:, done:]], dim=1) if columns else flat
+        found = list(categories(self.observation_space))
+        if not found:
+            return torch.tensor(rows, dtype=torch.float64)
+        widths = np.ones(rows.shape[1], int)
+        widths[[column for column, _, _ in found]] = [count for _, _, count in found]
+        places = np.cumsum(widths) - widths
+        features = np.zeros((len(rows), widths.sum()))
+        features[:, places] = rows
+        for column, start, count in found:
+            if len(rows) and not start <= rows[:, column].min() <= rows[:, column].max() < start + count:
+                raise InputError(f"Element {column} of an observation isn't one of its {count:,} categories.")
+            features[:, places[column]] = 0
+            features[np.arange(len(rows)), places[column] + rows[:, column].astype(int) - start] = 1
+        return torch.from_numpy(features)
 
     @torch.no_grad()
     def _encode(self, rows: Array) -> torch.Tensor:

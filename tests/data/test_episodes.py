@@ -72,9 +72,9 @@ def test_one_observation_more_than_steps(make_log):
 @pytest.mark.parametrize(
     ("lengths", "terminal", "options"),
     [
-        ([8, 8, 8], [False] * 3, {}),
+        ([8, 8, 8], [False] * 3, {"time_limit": 8}),
         ([3, 9, 5], [True] * 3, {}),
-        ([20, 4, 20, 9, 20], [False, True, False, True, False], {}),
+        ([20, 4, 20, 9, 20], [False, True, False, True, False], {"time_limit": 20}),
         ([8, 8, 8], [True] * 3, {"done": "terminal"}),
         ([3, 9, 5], [False] * 3, {"done": "time_limit"}),
         ([9, 4, 9], [False, True, False], {"time_limit": 9}),
@@ -97,8 +97,10 @@ def test_done_beside_either_flag(log):
 
 
 def test_episode_ids_with_no_flags(make_log):
-    log = make_log([20, 4, 20, 20, 7], [False, True, False, False, False])
-    log.check(load_dataset(log.arrays("terminals", "timeouts")))
+    log = make_log([20, 4, 20, 20, 7], [False, True, False, False, True])
+    with pytest.raises(InputError, match="3 of its 5 episodes end at step 20"):
+        load_dataset(log.arrays("terminals", "timeouts"))
+    log.check(load_dataset(log.arrays("terminals", "timeouts"), time_limit=20))
     log = make_log([3, 9, 5], [True] * 3)
     with pytest.raises(InputError, match="has no end flags"):
         load_dataset(log.arrays("terminals", "timeouts"))

@@ -60,7 +60,8 @@ def test_a_damaged_file_gives_checked_transitions_or_an_input_error(log, kind, t
     assert None in outcomes
     for data in filter(None, outcomes):
         assert all(np.isfinite(x).all() for x in (data.obs, data.action, data.reward, data.next_obs))
-        if kind == "npz":  # The one format with checksums.
+        # The one format with checksums. Its list of contents has none, and may lose the end flags.
+        if kind == "npz" and not data.one_step:
             log.check(data)
 
 

@@ -1,0 +1,180 @@
+"""Describing a table's observation columns from their cells, and laying them out as flat rows."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from deep_minmax.core.errors import InputError
+from deep_minmax.data.cells import Cells
+from deep_minmax.data.limits import MAX_ACTIONS, MAX_FEATURES, check_memory
+from deep_minmax.data.names import listed, plain
+from deep_minmax.data.options import LogOptions
+from deep_minmax.data.rows import storage_type, thinned
+from deep_minmax.data.spaces import Array
+from deep_minmax.data.table import Column
+
+_MOST_LABELS = 1_000  # More, beside other columns, are likelier ids or free text than categories.
+
+
+def read(
+    columns: dict[str, pd.Series],
+    roles: dict[str, list[str]],
+    cells: Cells,
+    options: LogOptions,
+    is_text: bool,
+) -> tuple[tuple[Column, ...], Array, Array | None, list[str]]:
+    """The description of each column, the observations, the next ones if there are any, and notes.
+
+    `is_text` says that the source has no types, as a CSV file hasn't.
+    """
+    names, following = roles["observation"], roles.get("next_observation", [])
+    declared = [options.categories] if isinstance(options.categories, str) else options.categories or []
+    if unknown := [name for name in declared if name not in names]:
+        raise InputError(f"log.categories names {listed(unknown)}, but the observations are {listed(names)}.")
+    count, paired = len(columns[names[0]]), len(following) == len(names)
+    described, parts, next_parts, gaps = [], [], [], []
+    for i, name in enumerate(names):
+        # A label may occur only in a next observation.
+        both = pd.concat([columns[name], columns[following[i]]]).rename(name) if paired else columns[name]
+        is_alone = len(names) == 1
+        are_ids = is_alone and options.observation_kind == "discrete" and _spans(both, MAX_FEATURES)
+        if name in declared or are_ids:
+            column, numbers = _category(both, count, MAX_FEATURES, checked=False), None
+        else:
+            column, numbers = _described(
+                both, count, cells, is_text, MAX_FEATURES if is_alone else _MOST_LABELS
+            )
+        numbers = column.numbers(both) if numbers is None else numbers
+        if column.kind == "category":
+            missing = both.iloc[:count].isna().to_numpy()
+            numbers = numbers.astype(np.float32)
+        else:
+            missing = np.isnan(numbers[:count].reshape(count, -1)[:, 0]) & (column.kind != "vector")
+            if missing.any():
+                present = numbers[:count][~missing].reshape(-1, column.size)
+                filler = np.median(present, axis=0) if len(present) else np.zeros(column.size)
+                column = replace(column, filler=tuple(filler.tolist()))
+        gaps += [f"{missing.sum():,} in {name!r}"] * bool(missing.any())
+        described.append(column)
+        # Blank next observations mustn't turn ids of states into amounts.
+        is_whole = column.kind == "number" and columns[name].dtype.kind in "iu"
+        parts.append(cells.numbers(columns[name]) if paired and is_whole else numbers[:count])
+        next_parts += [numbers[count:]] * paired
+        for done in (name, *following[i : i + paired]):
+            if (names + following).count(done) == 1:
+                del columns[done]
+    notes = [f"Missing values, which the networks see as missing: {', '.join(gaps)}."] if gaps else []
+    if labelled := [column.name for column in described if column.kind == "category"]:
+        notes.append(f"Read as categories: {listed(labelled)}.")
+    obs = _rows(described, parts)
+    if paired or not following:
+        return tuple(described), obs, _rows(described, next_parts, obs.dtype) if paired else None, notes
+    unpaired = [cells.numbers(columns[name]).reshape(count, -1) for name in following]
+    return tuple(described), obs, np.hstack(unpaired), notes
+
+
+def labelled_actions(column: pd.Series, cells: Cells, options: LogOptions, is_text: bool) -> Column | None:
+    """The labels of one column of actions, or None where its cells are the actions' own numbers."""
+    are_codes = options.action_kind == "discrete" and _spans(column, MAX_ACTIONS)
+    if are_codes or (options.action_kind != "continuous" and cells.kind(column) == "category"):
+        return _category(column, 0, MAX_ACTIONS, checked=options.action_kind == "auto")
+    try:
+        numbers = cells.numbers(column, " For labels, set log.action_kind=discrete.")
+    except InputError:
+        if options.action_kind != "discrete":
+            raise
+        return _category(column, 0, MAX_ACTIONS, checked=False)
+    return _coded(column, numbers, is_text)
+
+
+def _spans(column: pd.Series, limit: int) -> bool:
+    """Whether these are numbers too far apart to serve as indices."""
+    return bool(column.dtype.kind in "iuf" and column.abs().max() >= limit)
+
+
+def _described(
+    column: pd.Series, count: int, cells: Cells, is_text: bool, most_labels: int
+) -> tuple[Column, Array | None]:
+    """With its numbers, where finding the description has already read them."""
+    name, kind = str(column.name), cells.kind(column)
+    if kind == "category":
+        return _category(column, count, most_labels), None
+    if kind == "duration":
+        return Column(name, kind), None
+    if kind == "time":
+        times = cells.times(column)
+        described = Column(name, kind, timezone=times.dt.tz and str(times.dt.tz))
+        return described, described.numbers(times)
+    numbers = cells.numbers(column, f" If the column holds labels, set log.categories=[{name}].")
+    if kind == "vector":
+        return Column(name, kind, shape=numbers.shape[1:]), numbers
+    sample = thinned(numbers, 20_000).astype(np.float64)
+    decimals = next((n for n in range(10) if np.array_equal(sample.round(n), sample, equal_nan=True)), None)
+    return _coded(column, numbers, is_text) or Column(
+        name, dtype=str(numbers.dtype), decimals=decimals
+    ), numbers
+
+
+def _category(column: pd.Series, count: int, limit: int, checked: bool = True) -> Column:
+    """A blank among the first `count` cells is a label of its own."""
+    name, values = str(column.name), pd.Index(column.dropna().unique())
+    if len(values) > limit:
+        raise InputError(
+            f"The column {name!r} has {len(values):,} different labels, such as {str(values[0])[:60]!r}, and "
+            f"the limit is {limit:,}. Leave it out if it holds ids or free text, or group its labels."
+        )
+    labels = [value if isinstance(value, str | int | float) else str(value) for value in values.tolist()]
+    labels.sort(key=lambda label: (isinstance(label, str), label))
+    seen: dict[str, Any] = {}
+    for label in labels:
+        if re.search(r"\\x[89a-f][0-9a-f]", str(label)):
+            raise InputError(
+                f"The column {name!r} holds {label!r}, so the file is in another encoding. Save it as "
+                "CSV UTF-8, or name its encoding, as in log.encoding=cp1252."
+            )
+        if checked and (other := seen.setdefault(" ".join(str(label).lower().split()), label)) != label:
+            setting = f"log.categories=[{name}]" if count else "log.action_kind=discrete"
+            raise InputError(
+                f"The column {name!r} holds both {other!r} and {label!r}. Spell them one way, or set "
+                f"{setting} if they differ."
+            )
+    return Column(name, "category", (*labels, *[None] * column.iloc[:count].hasnans))
+
+
+def _coded(column: pd.Series, numbers: Array, is_text: bool) -> Column | None:
+    """Where the log wrote words or digits for these numbers, a policy should get them back."""
+    if column.dtype.kind in "iuf" or numbers.ndim > 1:
+        return None
+    first = ~column.duplicated().to_numpy() & ~np.isnan(numbers)
+    labels = column[first].tolist()
+    has_words = any(isinstance(label, bool) or str(label).strip().isalpha() for label in labels)
+    if not 0 < len(labels) <= _MOST_LABELS or not all(isinstance(label, str | bool) for label in labels):
+        return None
+    blanks = column[column.notna().to_numpy() & np.isnan(numbers)].unique().tolist()  # Such as "none".
+    if (is_text and not has_words) or blanks:
+        return None
+    return Column(str(column.name), "coded", tuple(labels), tuple(numbers[first].astype(float).tolist()))
+
+
+def _rows(columns: list[Column], parts: list[Array], like: Any = None) -> Array:
+    """The parts side by side, in the smallest type that loses nothing. The list is emptied."""
+    first, count = columns[0], len(parts[0])
+    # A name such as obs_0 is one element of a vector, even when it is the only one.
+    is_element = first.kind != "vector" and plain(first.name)[-1:].isdigit()
+    if len(parts) == 1 and first.kind in ("number", "coded", "vector") and not (first.filler or is_element):
+        return parts.pop()
+    types = [
+        np.float32 if column.kind == "time" else storage_type(column.filled(part.reshape(count, -1)))
+        for column, part in zip(columns, parts, strict=True)
+    ]
+    dtype = np.result_type(*types) if like is None or like == np.uint8 else np.dtype(like)
+    check_memory(count * sum(column.width for column in columns) * dtype.itemsize, "The observations")
+    rows, start = np.empty((count, sum(column.width for column in columns)), dtype), 0
+    with np.errstate(over="ignore"):  # The check for infinities names the row.
+        for column in columns:
+            rows[:, start : start + column.width] = column.filled(parts.pop(0).reshape(count, -1))
+            start += column.width
+    return rows
