@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.3.0"
+
 # Names are imported on first use: PyTorch takes seconds, which `deep-minmax --help` must not pay.
 _HOMES = {
     "InputError": "core.errors",
@@ -19,6 +21,8 @@ _HOMES = {
     "merge": "results.merging",
     **dict.fromkeys(["Minimax", "FQE", "Residual", "Kernel", "Linear", "Lagrangian"], "estimators.settings"),
     **dict.fromkeys(["DoublyRobust", "Model", "ImportanceSampling", "FQI"], "estimators.settings"),
+    "Settings": "estimators.settings",
+    **dict.fromkeys(["Fit", "Problem"], "fitting.problem"),
     "rollout": "simulation.rollouts",
     "collect": "simulation.collection",
     "evaluate": "evaluation",

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from deep_minmax import __version__
 from deep_minmax.assessment.logged import logged_value
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
@@ -22,7 +23,7 @@ from deep_minmax.data.spaces import Array
 from deep_minmax.data.summary import summarize
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.estimation import estimate_all, group_size, storage_for
-from deep_minmax.estimators.catalog import Estimators, check_log, named_estimators
+from deep_minmax.estimators.catalog import Estimators, check_log, code_fingerprints, named_estimators
 from deep_minmax.estimators.settings import PRESETS, Minimax
 from deep_minmax.fitting.problem import Run
 from deep_minmax.learning.log import Log
@@ -119,7 +120,7 @@ def evaluate(
         identity = Identity(
             config | {"the order of the policies": [f"the policy {policy.name}" for policy in bound]},
             inputs.of_log(data, summary["fingerprint"]),
-            inputs.of_policies(data, bound, kind, first) | files,
+            inputs.of_policies(data, bound, kind, first) | code_fingerprints(chosen) | files,
             defaults={"estimators": {name: asdict(settings) for name, settings in PRESETS.items()}},
             as_in_0_2=partial(inputs.as_in_0_2, data, bound),
         )
@@ -225,8 +226,8 @@ def _self_check_notes(check: Estimate | None, logged: Measured | None) -> list[s
 
 
 def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("deep-minmax", "torch", "numpy", "gymnasium", "minari", "mujoco"):
+    found = {"python": platform.python_version(), "deep-minmax": __version__}
+    for package in ("torch", "numpy", "gymnasium", "minari", "mujoco"):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     return found

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import deep_minmax
 from deep_minmax.command import cli
 from deep_minmax.estimators.settings import PRESETS
 
@@ -119,6 +120,15 @@ def test_a_folder_of_ones_own_experiments(configs):
         ("gamma=1.5", "gamma"),
         ("gamma=0,99", "Add -m"),
         ("gamma=nan", "gamma must be"),
+        ("fqi gamma=1", "gamma below 1"),
+        ("gamma=true", "gamma must be a number"),
+        ("horizon=0", "horizon must be a positive whole number"),
+        ("collect.noise=[0,-1]", "collect.noise must be a number, at least 0"),
+        ("fqi.steps=0", "fqi.steps must be"),
+        ("compare=[minmax]", "Did you mean minimax?"),
+        ("estimator=absent.py:Mine", "absent.py"),
+        ("-m gamma=interval(0,1)", "List its values"),
+        ("--cfg everything", "invalid choice"),
         ("gamma=${nothing}", "nothing"),
         ("intervals=maybe", "true or false"),
         ("log=x.csv", "log is a section"),
@@ -149,3 +159,16 @@ def test_help_and_refusals_import_nothing_slow():
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.splitlines()
     assert "gamma: 0.99" in lines
     assert lines[-1] == "set()"
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("--version", f"deep-minmax {deep_minmax.__version__}"),
+        ("--hydra-help", "--config-dir"),
+        ("--cfg job -p estimator estimator=kernel", "bandwidth"),
+    ],
+)
+def test_options_that_only_print(capsys, line, shown):
+    assert cli.main(line.split()) == 0
+    assert shown in capsys.readouterr().out

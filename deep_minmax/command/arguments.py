@@ -8,12 +8,27 @@ from typing import get_args
 from deep_minmax.command.config import Job
 from deep_minmax.core.errors import InputError
 
-PATHS = ("dataset", "policy", "out", "runs", "starts", "env", "encoder", "policy_options.vecnormalize")
+PATHS = (
+    "dataset",
+    "policy",
+    "out",
+    "runs",
+    "starts",
+    "env",
+    "cache",
+    "encoder",
+    "policy_options.vecnormalize",
+)
 GROUPS = ("estimator", "experiment")
 
 
-def rewritten(arguments: Sequence[str], sweep: bool, parses: Callable[[str], bool]) -> Iterator[str]:
-    """Hydra's overrides for `arguments`. `parses` says whether Hydra's grammar accepts one."""
+def rewritten(
+    arguments: Sequence[str], sweep: bool, parses: Callable[[str], bool], option_for: Callable[[str], str]
+) -> Iterator[str]:
+    """Hydra's overrides for `arguments`.
+
+    `parses` says whether Hydra's grammar accepts one, and `option_for` names an estimator in its group.
+    """
     for argument in arguments:
         key, equals, value = (f"job={argument}" if argument in get_args(Job) else argument).partition("=")
         if key.lstrip("+~").startswith(("hydra.", "hydra/")):
@@ -29,10 +44,14 @@ def rewritten(arguments: Sequence[str], sweep: bool, parses: Callable[[str], boo
             key = "estimator"
         if key == "estimator" and (not sweep or value.startswith("[")):
             # Hydra would blend the settings of a list of estimators into one.
-            value, *others = (name.strip() for name in value.strip("[]").split(","))
-            yield from [f"++compare=[{','.join(others)}]"] if others else []
+            value, *others = _split(value.strip("[]"))
+            yield from [f"++compare=[{','.join(map(quoted, others))}]"] if others else []
+        if key == "estimator" and ":" in value:
+            value = ",".join(option_for(name.strip("'\"")) for name in _split(value))
         if key in PATHS:
             value = _paths(value, sweep and key != "out", several=key in ("policy", "runs"))
+        elif key == "compare" and ":" in value and not sweep:
+            value = _paths(value, sweep, several=True)
         elif not parses(f"{key}={value}"):
             value = quoted(value)
         # With ++, Hydra accepts any key, which leaves unknown ones to the config's own check.

@@ -2,33 +2,33 @@
 
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
-from hydra import compose, version
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from deep_minmax import __version__
 from deep_minmax.command import arguments, folders, outcomes
-from deep_minmax.command.config import Config, checked, preset
-from deep_minmax.command.conversion import suggestion
+from deep_minmax.command.config import Config, checked
 from deep_minmax.core.errors import InputError
-from deep_minmax.core.names import folder_name
+from deep_minmax.core.names import digest, folder_name
+from deep_minmax.core.validation import suggestion
+from deep_minmax.estimators.catalog import settings_of
 from deep_minmax.estimators.settings import PRESETS
 from deep_minmax.reporting.tables import printable
 
@@ -42,6 +42,7 @@ deep-minmax: what a policy is worth, from a log, and how far to trust that.
   deep-minmax rollout env=Hopper-v5 policy=agent.zip            measure a policy in a simulator
   deep-minmax collect env=Hopper-v5 policy=agents/ out=log-v0   write a Minari log
   deep-minmax fqi dataset=log.hdf5                              learn a greedy policy from a log
+  deep-minmax split dataset=log.csv out=parts                   write two logs, divided by episode
   deep-minmax report runs=runs/hopper                           rebuild a report, or merge a sweep
   deep-minmax -m estimator=minimax,fqe seed=0,1,2 ...           sweep
 """
@@ -59,17 +60,46 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
 
 
-def _dispatch(argv: Sequence[str]) -> int:
-    parser = get_args_parser()
-    args, unknown = parser.parse_known_intermixed_args(argv or ["--help"])
-    if unknown or args.shell_completion or args.experimental_rerun or args.config_path or args.config_name:
+class _Parser(ArgumentParser):
+    """The options of Hydra's own command line that apply here."""
+
+    def __init__(self) -> None:
+        super().__init__("deep-minmax", add_help=False)
+        self.add_argument("overrides", nargs="*", help="Settings, as key=value")
+        for flags, meaning in {
+            "--help -h": "The jobs and their settings",
+            "--hydra-help": "Hydra's help",
+            "--version": "Print the version",
+            "--multirun -m": "Sweep",
+            "--run -r": "Run one job, which is the default",
+            "--resolve": "With --cfg, fill in interpolations",
+        }.items():
+            self.add_argument(*flags.split(), action="store_true", help=meaning)
+        self.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="Print the config")
+        self.add_argument("--package", "-p", help="The part of the config to print")
+        self.add_argument("--config-dir", "-cd", help="A folder with more configs")
+        topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+        self.add_argument("--info", "-i", nargs="?", const="all", choices=topics, help="Hydra's set-up")
+
+    def error(self, message: str) -> NoReturn:
         raise InputError(
-            f"{unknown[0] if unknown else 'That option'} is not supported. Settings are written key=value, "
+            f"{message[:1].upper()}{message[1:]}. Settings are written key=value, "
             "and a file of them is given as experiment=file.yaml. See --help."
         )
-    with _hydra(args.config_dir) as hydra:
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = _Parser()
+    args = parser.parse_intermixed_args(argv or ["--help"])
+    if args.version:
+        print(f"deep-minmax {__version__}")
+        return 0
+    with _hydra() as hydra:
         typed = [_with_experiment_file(argument) for argument in args.overrides]
-        args.overrides = list(arguments.rewritten(typed, args.multirun, _parses))
+        args.overrides = list(arguments.rewritten(typed, args.multirun, _parses, _estimator_option))
+        if args.config_dir:
+            place = arguments.quoted(f"file://{Path(args.config_dir).absolute()}")
+            args.overrides.append(f"hydra.searchpath=[{place}]")
         if args.help:
             print(_help(hydra, args.overrides))
         elif args.hydra_help:
@@ -84,32 +114,32 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 @contextmanager
-def _hydra(config_dir: str | None) -> Iterator[Hydra]:
-    """Hydra set up as `hydra.main` does it. That decorator would print tracebacks and drop exit statuses."""
+def _hydra() -> Iterator[Any]:
+    """Hydra, ready to compose. `hydra.main` would print tracebacks and drop exit statuses."""
     # Defaults come from the dataclasses, so that no YAML file repeats one.
     store = ConfigStore.instance()
     base = Config().plain()
     store.store("base", {"defaults": ["_self_", {"estimator": base.pop("estimator")["name"]}], **base})
-    for name, settings in PRESETS.items():
-        store.store(name, Config(preset=name, estimator=settings).plain()["estimator"], group="estimator")
-    version.setbase("1.3")
-    search_path = create_config_search_path(f"pkg://{CONFIGS}")
-    if config_dir:
-        search_path.prepend(
-            "user", f"file://{Path(config_dir).absolute()}", SearchPathQuery(provider="schema")
-        )
-    try:
-        yield Hydra.create_main_hydra2("deep-minmax", search_path)
-    finally:
-        GlobalHydra.instance().clear()
+    for name in PRESETS:
+        _estimator_option(name)
+    with initialize_config_module(CONFIGS, "deep-minmax", version_base="1.3"):
+        yield GlobalHydra.instance().hydra
 
 
-def _help(hydra: Hydra, overrides: list[str]) -> str:
+def _estimator_option(source: str) -> str:
+    """Add an estimator to its group, with its defaults. Hydra would take file.py:Name for a path."""
+    option = source if source in PRESETS else f"own_{digest(source)}"
+    defaults = Config(preset=source, estimator=settings_of(source)).plain()["estimator"]
+    ConfigStore.instance().store(option, defaults, group="estimator")
+    return option
+
+
+def _help(hydra: Any, overrides: list[str]) -> str:
     """Hydra's own help takes twice as long."""
     settings: Any = OmegaConf.to_container(compose("config", overrides))
     experiments = ", ".join(hydra.config_loader.get_group_options("experiment"))
     return (
-        f"{USAGE}\nestimator= {', '.join(PRESETS)}\n"
+        f"{USAGE}\nestimator= {', '.join(PRESETS)}, or your own file.py:Name\n"
         f"experiment= {experiments}, or your own file.yaml\n\n"
         "Change a setting as in gamma=0.995 or estimator.steps=1e4. docs/command.md describes them.\n\n"
         + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
@@ -131,8 +161,10 @@ def _with_experiment_file(argument: str) -> str:
     chosen = values.pop("estimator", None) or {}
     settings = dict(chosen) if isinstance(chosen, dict) else {"name": chosen}
     if name := settings.pop("name", None):
-        preset(str(name))
-        values["defaults"] = [*values.get("defaults", []), {"override /estimator": name}]
+        values["defaults"] = [
+            *values.get("defaults", []),
+            {"override /estimator": _estimator_option(str(name))},
+        ]
     ConfigStore.instance().store("file", values | {"estimator": settings}, "experiment", "_global_")
     return "experiment=file"
 
@@ -166,11 +198,13 @@ def _run(config: Config) -> int:
     return jobs.run(config)
 
 
-def _sweep(hydra: Hydra, args: Namespace) -> int:
+def _sweep(hydra: Any, args: Namespace) -> int:
     """Check every job, launch them all, and merge their results."""
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(args.overrides)
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-    configs = [_compose(list(job)) for job in BasicSweeper.split_arguments(parsed, None)[0]]
+    choices = {each.get_key_element(): _values(each) for each in parsed}
+    jobs = product(*([f"{key}={value}" for value in values] for key, values in choices.items()))
+    configs = [_compose(list(job)) for job in jobs]
     if len({config.out for config in configs}) > 1:
         raise InputError("out names the whole sweep's folder, so it must be the same for every job.")
 
@@ -196,12 +230,21 @@ def _sweep(hydra: Hydra, args: Namespace) -> int:
     return max(status for status, _, _ in ends)
 
 
+def _values(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if not override.is_discrete_sweep():
+        raise InputError(f"{override.key_or_group} can't be swept over an interval. List its values.")
+    return list(override.sweep_string_iterator())
+
+
 def _sweep_job(swept: Sequence[str], directory: str, composed: DictConfig) -> Outcome:
     """One job, wherever the launcher put it. Its values name its folder, so a sweep can grow."""
     os.chdir(directory)  # A Ray worker starts wherever its cluster was started.
     hydra = HydraConfig.get()
     own = OverridesParser.create().parse_overrides(list(hydra.overrides.task))
-    name = ",".join(f"{o.key_or_group}={o.value()}" for o in own if o.key_or_group in swept)
+    values = {each.key_or_group: each.value() for each in own} | {"estimator": composed.estimator.name}
+    name = ",".join(f"{key}={value}" for key, value in values.items() if key in swept)
     folder = str(Path(hydra.sweep.dir, folder_name(name or "run")))
     try:
         return _run(replace(_checked(composed), out=folder)), "", folder
@@ -229,7 +272,7 @@ def _hydra_errors() -> Iterator[None]:
                 'Launchers are extras: in a clone, run pip install ".[joblib]", ".[submitit]" or ".[ray]".'
             )
         else:
-            advice = suggestion(option, error.options or [])
+            advice = suggestion(option, [name for name in error.options or [] if not name.startswith("own_")])
         raise InputError(f"There is no {group or 'config'} {option!r}. {advice}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         lines = [

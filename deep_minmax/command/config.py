@@ -1,25 +1,31 @@
 """The command's settings. They are checked without PyTorch, so a mistake is refused at once."""
 
-import math
-import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from deep_minmax.command.conversion import suggestion, updated
+from pydantic import Field
+
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
+from deep_minmax.core.validation import Count, NotNegative, Share, updated
 from deep_minmax.data.options import LogOptions
+from deep_minmax.estimators.catalog import name_of, settings_of
 from deep_minmax.estimators.settings import FQI, PRESETS, Settings
 from deep_minmax.policies.options import PolicyOptions
 from deep_minmax.results.result import to_json
 
-Job = Literal["evaluate", "collect", "inspect", "rollout", "fqi", "report"]
+Job = Literal["evaluate", "collect", "inspect", "rollout", "fqi", "split", "report"]
+Episodes = Annotated[int, Field(ge=0, description="a whole number, at least 0")]
+Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number between 0 and 2³² − 1")]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu or cuda")]
+Starts = Annotated[str, Field(pattern=r"^(log|env|.+\.npy)$", description="log, env or a .npy file")]
 NEEDS = {
     "evaluate": ("dataset", "policy"),
     "collect": ("env", "policy", "out"),
     "inspect": ("dataset",),
     "rollout": ("policy",),
     "fqi": ("dataset",),
+    "split": ("dataset", "out"),
     "report": ("runs",),
 }
 EXAMPLES = {
@@ -33,8 +39,8 @@ EXAMPLES = {
 
 @dataclass(frozen=True)
 class Collection:
-    steps: int = 100_000
-    noise: tuple[float, ...] = (0.0,)
+    steps: Count = 100_000
+    noise: tuple[NotNegative, ...] = (0.0,)
 
 
 @dataclass(frozen=True)
@@ -46,21 +52,22 @@ class Config:
     policy: str | dict[str, Any] | list[Any] | None = None
     out: str | None = None
     overwrite: bool = False
-    gamma: float = defaults.GAMMA
-    horizon: int | None = None
-    starts: str = defaults.STARTS
+    gamma: Share = defaults.GAMMA
+    horizon: Count | None = None
+    starts: Starts = defaults.STARTS
     env: str | dict[str, Any] | None = None
     encoder: str | None = None
-    rollouts: int = defaults.ROLLOUT_EPISODES
+    rollouts: Episodes = defaults.ROLLOUT_EPISODES
     intervals: bool = True
     self_check: bool = False
-    seed: int = 0
-    device: str = defaults.DEVICE
+    seed: Seed = 0
+    device: Device = defaults.DEVICE
     reduced_precision: bool = True
     preset: str = defaults.ESTIMATOR  # Set by the `estimator` group, and stored as estimator.name.
     estimator: Settings = PRESETS[defaults.ESTIMATOR]
     compare: tuple[str, ...] = ()
     runs: tuple[str, ...] = ()
+    share: Share = 0.5
     log: LogOptions = field(default_factory=LogOptions)
     policy_options: PolicyOptions = field(default_factory=PolicyOptions)
     collect: Collection = field(default_factory=Collection)
@@ -68,20 +75,20 @@ class Config:
 
     @property
     def estimators(self) -> dict[str, Settings]:
-        others = {name: preset(name) for name in self.compare if name != self.preset}
-        return {self.preset: self.estimator, **others}
+        """By the names that results give them. One from a file goes by its class's, unless that is taken."""
+        chosen = {self.preset: self.estimator}
+        chosen |= {source: settings_of(source) for source in self.compare if source != self.preset}
+        named: dict[str, Settings] = {}
+        for source, settings in chosen.items():
+            is_free = source not in PRESETS and name_of(settings) not in (*named, *chosen)
+            named[name_of(settings) if is_free else source] = settings
+        return named
 
     def plain(self) -> dict[str, Any]:
         """As Hydra composes it, and as config.yaml stores it."""
         values: dict[str, Any] = to_json(self)
         values["estimator"] = {"name": values.pop("preset"), **values["estimator"]}
         return values
-
-
-def preset(name: str) -> Settings:
-    if name not in PRESETS:
-        raise InputError(f"There is no estimator {name!r}. {suggestion(name, PRESETS)}")
-    return PRESETS[name]
 
 
 def checked(values: dict[str, Any]) -> Config:
@@ -93,28 +100,16 @@ def checked(values: dict[str, Any]) -> Config:
         str(settings.get("name")),
         {key: value for key, value in settings.items() if key != "name"},
     )
-    config = updated(Config(preset=name, estimator=preset(name)), {**values, "estimator": settings})
+    config = updated(Config(preset=name, estimator=settings_of(name)), {**values, "estimator": settings})
     for other in config.compare:
-        preset(other)
-    gamma_allowed = 0 <= config.gamma < 1 or (config.gamma == 1 and config.horizon is not None)
-    fewest = 1 if config.job == "rollout" else 0
-    for key, value, valid, wanted in [
-        ("gamma", config.gamma, gamma_allowed, "in [0, 1), or 1 together with a horizon"),
-        ("horizon", config.horizon, config.horizon is None or config.horizon > 0, "at least 1, or null"),
-        ("rollouts", config.rollouts, config.rollouts >= fewest, f"at least {fewest}"),
-        ("seed", config.seed, 0 <= config.seed < 2**32, "between 0 and 2³² − 1"),
-        ("device", config.device, re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device), "auto, cpu or cuda"),
-        ("starts", config.starts, re.fullmatch(r"log|env|.+\.npy", config.starts), "log, env or a .npy file"),
-        ("collect.steps", config.collect.steps, config.collect.steps > 0, "at least 1"),
-        *(("collect.noise", level, 0 <= level < math.inf, "at least 0") for level in config.collect.noise),
-    ]:
-        if not valid:
-            raise InputError(f"{key} must be {wanted}, not {value!r}.")
+        settings_of(other)
+    if config.job == "rollout" and not config.rollouts:
+        raise InputError("rollouts must be at least 1, not 0.")
     if missing := [key for key in NEEDS[config.job] if not getattr(config, key)]:
         example = " ".join(f"{key}={EXAMPLES[key]}" for key in missing)
         raise InputError(f"The {config.job} job needs {' and '.join(missing)}, as in {example}. See --help.")
     if config.job == "rollout" and not (config.env or config.dataset):
         raise InputError("The rollout job needs an env, as in env=Pendulum-v1, or a dataset that names one.")
-    if config.job == "fqi" and config.horizon is not None:
+    if config.job == "fqi" and (config.horizon is not None or config.gamma == 1):
         raise InputError("The fqi job learns for an infinite horizon. Leave horizon out, with gamma below 1.")
     return config

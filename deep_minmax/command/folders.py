@@ -9,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from deep_minmax.command.config import Config, preset
+from deep_minmax.command.config import Config
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.files import write_atomically
 from deep_minmax.core.names import digest, folder_name
+from deep_minmax.estimators.catalog import settings_of
 from deep_minmax.results.result import RESULT_FILE
 from deep_minmax.runs.folders import RunFolder, locked, read_record
 from deep_minmax.runs.identity import Identity
@@ -21,11 +22,13 @@ RUNS = Path("runs")
 RECORD_FILE, CONFIG_FILE, SWEEP_FILE = ".run.json", "config.yaml", "multirun.yaml"
 CHECKPOINTS, EVENTS, REPORT_FILE = "checkpoints", "tensorboard", "report.html"
 POLICY_FILE, ROLLOUTS_FILE, SUMMARY_FILE = "policy.safetensors", "rollouts.json", "summary.json"
-ANSWERS = (RESULT_FILE, POLICY_FILE, ROLLOUTS_FILE)
+PARTS = ("train.npz", "test.npz")
+ANSWERS = (RESULT_FILE, POLICY_FILE, ROLLOUTS_FILE, *PARTS)
 OUTPUTS = {
     "evaluate": (RESULT_FILE, REPORT_FILE, CHECKPOINTS, EVENTS),
     "fqi": (POLICY_FILE, CHECKPOINTS, EVENTS),
     "rollout": (ROLLOUTS_FILE,),
+    "split": PARTS,
     "inspect": (SUMMARY_FILE,),
 }
 _NOT_COMPARED = ("out", "overwrite", "device", "cache")  # A run may move to another machine.
@@ -38,7 +41,7 @@ def compared_settings(config: Config) -> dict[str, Any]:
 @contextmanager
 def run_folder(config: Config, inputs: Identity) -> Iterator[RunFolder]:
     """The folder for this run, with whatever it has already done. `inputs` has the fingerprints."""
-    defaults = Config(preset=config.preset, estimator=preset(config.preset))
+    defaults = Config(preset=config.preset, estimator=settings_of(config.preset))
     identity = replace(inputs, settings=compared_settings(config), defaults=compared_settings(defaults))
     wanted = Path(config.out).expanduser() if config.out else _default_folder(config, identity)
     with locked(wanted, or_next=not config.out) as path:

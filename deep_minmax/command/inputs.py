@@ -14,6 +14,7 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
+from deep_minmax.estimators.catalog import code_fingerprints
 from deep_minmax.policies.bound import BoundPolicy, bind_to
 from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.user_code import load_object
@@ -60,6 +61,7 @@ def identity(config: Config, data: Transitions | None = None, named: Iterable[Bo
         [config.dataset, config.env, config.encoder, config.starts, config.policy_options.vecnormalize],
         policies=config.policy,
     )
+    files |= code_fingerprints(config.estimators)
     if data is None:
         return Identity({}, rest=files)
     acting, kind, first = list(named), "log", None

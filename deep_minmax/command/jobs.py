@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def run(config: Config) -> int:
     """Do the config's job, and return the exit status."""
-    jobs = {job.__name__: job for job in (evaluate, collect, inspect, rollout, fqi, report)}
+    jobs = {job.__name__: job for job in (evaluate, collect, inspect, rollout, fqi, split, report)}
     return jobs[config.job](config) or 0
 
 
@@ -151,6 +151,17 @@ def fqi(config: Config) -> None:
                     observers=(bar, _board(folder)),
                 )
     terminal.say(f"The greedy policy is in {file}. Evaluate it before you trust it.")
+
+
+def split(config: Config) -> None:
+    from deep_minmax.command import inputs
+
+    data = inputs.log(config)
+    parts = data.split(config.share, seed=config.seed)
+    with folders.run_folder(config, inputs.identity(config, data)) as folder:
+        for name, part in zip(folders.PARTS, parts, strict=True):
+            part.save(file := folder.claim(name))
+            terminal.say(f"Wrote {len(part):,} transitions in {part.n_episodes:,} episodes to {file}")
 
 
 def report(config: Config) -> None:

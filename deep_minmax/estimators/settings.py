@@ -1,49 +1,41 @@
 """Every estimator's settings. A setting left at None adapts to the log and the discount."""
 
-import math
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, TypeVar
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.core.validation import Count, NotNegative, Positive, Share, validated
 
 AnySettings = TypeVar("AnySettings", bound="Settings")
-_SHARES = {"envelope_share", "imagined_share"}
-_MAY_BE_ZERO = {*_SHARES, "critic_penalty", "weight_penalty"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checks shared by all settings. `module` names the file whose `fit` takes them."""
+    """An estimator: a frozen dataclass of settings, each checked against its annotation.
+
+    A subclass defines `fit(self, problem) -> list[Fit]`, with one `Fit` for each of `problem.policies`.
+    Or else its `module` names a file that has `fit(settings, problem)`.
+    """
 
     module: ClassVar[str]
+    _section: ClassVar[str] = "estimator"  # Where the command has these settings.
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None and field.default is None:
-                continue
-            if field.type is bool:
-                valid, wanted = isinstance(value, bool), "true or false"
-            elif field.type in (int, int | None):
-                valid, wanted = type(value) is int and value > 0, "a positive whole number"
-            else:
-                top = 1 if name in _SHARES else math.inf
-                valid = isinstance(value, int | float) and math.isfinite(value) and 0 <= value <= top
-                valid = valid and (value > 0 or name in _MAY_BE_ZERO)
-                wanted = "at least 0" if name in _MAY_BE_ZERO else "above 0"
-                wanted = f"a number {wanted}" + (" and at most 1" if name in _SHARES else "")
-            if not valid:
-                raise InputError(f"estimator.{name} must be {wanted}, not {value!r}.")
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(
+                    self, field.name, validated(type(self), field.name, value, f"{self._section}.")
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Settings):
     """What every neural estimator sets."""
 
-    steps: int | None = None
-    batch: int = 256
-    width: int = 128
-    learning_rate: float = 4e-3
+    steps: Count | None = None
+    batch: Count = 256
+    width: Count = 128
+    learning_rate: Positive = 4e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,14 +50,14 @@ class Minimax(CriticTraining):
     """A critic against a bounded, odd weight network."""
 
     module = "minimax"
-    weight_bound: float = 100.0  # c.
-    envelope_share: float = 0.8  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
-    imagined_share: float = 0.8  # Of each batch, where a learned model predicts held-out episodes closely.
+    weight_bound: Positive = 100.0  # c.
+    envelope_share: Share = 0.8  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
+    imagined_share: Share = 0.8  # Of each batch, where a learned model predicts held-out episodes closely.
     adversary: bool = True
-    adversary_width: int = 32
+    adversary_width: Count = 32
     damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a slow copy.
     exact_solve: bool = True
-    replicas: int | None = None  # Critics averaged for each policy.
+    replicas: Count | None = None  # Critics averaged for each policy.
 
     @property
     def can_judge(self) -> bool:
@@ -97,7 +89,7 @@ class Kernel(CriticTraining):
     """Minimax Q-learning against a Gaussian kernel's unit ball."""
 
     module = "kernel"
-    bandwidth: float = 0.5  # Times the median distance between inputs.
+    bandwidth: Positive = 0.5  # Times the median distance between inputs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +97,7 @@ class Linear(Settings):
     """The exact game between linear classes, on fixed random features."""
 
     module = "linear"
-    features: int = 256
+    features: Count = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,8 +105,8 @@ class Lagrangian(CriticTraining):
     """Learns d^π/ρ against a critic, and averages the rewards with it."""
 
     module = "lagrangian"
-    critic_penalty: float = 0.0
-    weight_penalty: float = 1.0
+    critic_penalty: NotNegative = 0.0
+    weight_penalty: NotNegative = 1.0
     use_reward: bool = True
 
 
@@ -130,10 +122,10 @@ class Model(Training):
     """Rollouts in a learned ensemble of dynamics models."""
 
     module = "model"
-    width: int = 256
-    learning_rate: float = 1e-3
-    members: int = 2
-    episodes: int = 1024
+    width: Count = 256
+    learning_rate: Positive = 1e-3
+    members: Count = 2
+    episodes: Count = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +141,8 @@ class FQI(Training):
     """Fitted Q-iteration, which learns a greedy policy."""
 
     module = "fqi"
-    candidates: int = 16  # Continuous actions tried for each maximum.
+    _section = "fqi"
+    candidates: Count = 16  # Continuous actions tried for each maximum.
 
 
 def on_the_log_alone(settings: AnySettings) -> AnySettings:

@@ -112,7 +112,8 @@ def _describe_policy(run: Result, name: str) -> _Namesake:
 def _describe_estimator(run: Result, name: str) -> _Namesake:
     typed = run.config.get("command", {}).get("estimator", {})
     settings = run.config.get("estimators", {}).get(name, typed if typed.get("name") == name else {})
-    return _Namesake([], to_json(settings))
+    code = run.config.get("inputs", {}).get(f"the estimator {name}")
+    return _Namesake([], to_json(settings) | {"code": code})
 
 
 def _labels(name: str, namesakes: Sequence[_Namesake]) -> list[str]:

@@ -63,3 +63,11 @@ def test_a_missing_file_gets_one_message(evaluate, line, sweep):
     assert done.status == 2
     (said,) = done.err.splitlines()
     assert "absent" in said
+
+
+def test_split_writes_two_logs_that_share_no_episode(command, evaluate):
+    assert command("split dataset=log.npz out=parts share=0.7 seed=1").status == 0
+    train, test = (dm.load_dataset(f"parts/{name}.npz") for name in ("train", "test"))
+    assert (train.n_episodes, test.n_episodes) == (21, 9)
+    assert sorted([*train.obs[:, 0], *test.obs[:, 0]]) == sorted(np.load("log.npz")["observations"][:, 0])
+    assert "seed was 1 and is now 2" in command("split dataset=log.npz out=parts share=0.7 seed=2").err
