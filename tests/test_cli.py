@@ -169,6 +169,7 @@ def test_help_and_refusals_import_nothing_slow():
         ("--cfg job -p estimator estimator=kernel", "bandwidth"),
     ],
 )
-def test_options_that_only_print(capsys, line, shown):
-    assert cli.main(line.split()) == 0
-    assert shown in capsys.readouterr().out
+def test_options_that_only_print(line, shown):
+    # In a process of its own, as Hydra sets up logging for the whole of it.
+    command = [sys.executable, "-m", "deep_minmax", *line.split()]
+    assert shown in subprocess.run(command, capture_output=True, text=True, check=True).stdout

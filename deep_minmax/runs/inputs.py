@@ -65,18 +65,19 @@ def _states(data: Transitions) -> list[Array]:
 
 
 def _of_actions(policy: BoundPolicy, chunks: Sequence[Array], unit: Array) -> str:
-    def behaviour(rows: Array) -> Array:
-        chances = policy.probabilities(rows) if policy.is_random else None
-        values: Array = (policy.act(rows) if chances is None else chances).numpy()
-        return values / unit if unit.ndim else values
+    def behaviour() -> Iterator[Array]:
+        for rows in chunks:
+            # The evaluation reports a failure, if it asks about these rows at all. The others still count.
+            with suppress(InputError):
+                chances = policy.probabilities(rows) if policy.is_random else None
+                values = (policy.act(rows) if chances is None else chances).numpy()
+                yield values / unit if unit.ndim else values
 
-    try:
+    with suppress(InputError):
         if policy.draws_inside and not _follows_the_seed(policy, chunks[0][:4096]):
             return _of_draws(policy, chunks, unit)
-        with seeded(0):
-            return fingerprint_of(map(behaviour, chunks))
-    except InputError:  # The evaluation reports this.
-        return "unusable"
+    with seeded(0):
+        return fingerprint_of(behaviour())
 
 
 def _follows_the_seed(policy: BoundPolicy, rows: Array) -> bool:

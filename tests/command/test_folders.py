@@ -136,5 +136,5 @@ def test_a_console_that_is_not_utf_8_gets_the_whole_result(evaluate, monkeypatch
     console = io.TextIOWrapper(io.BytesIO(), "ascii")
     monkeypatch.setattr("sys.stdout", console)
     assert evaluate("out=策略").status == 0
-    assert b"gamma = 0.5" in console.buffer.getvalue()
+    assert b"right" in console.buffer.getvalue()
     assert rb"Report: \u7b56\u7565" in console.buffer.getvalue()

@@ -69,6 +69,14 @@ def test_chances_are_compared_even_where_draws_would_agree(finite):
     assert not same_input(*first, *second)
 
 
+def test_a_policy_that_fails_beyond_the_logs_rows_is_still_known_by_them(data):
+    last = data.next_obs[59].item()
+    first, second = (
+        known_by(data, lambda obs, a=a: torch.where(obs == last, torch.nan, a)) for a in (0, 0.5)
+    )
+    assert not same_input(*first, *second)
+
+
 def test_the_logs_key_follows_the_log_alone(data):
     def key(log, **settings):
         return Identity(settings, inputs.of_log(log), {"the policy p": str(settings)}).log_key
