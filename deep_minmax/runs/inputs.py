@@ -108,11 +108,11 @@ def _of_draws(policy: BoundPolicy, chunks: Sequence[Array], unit: Array) -> str:
 def of_files(*sources: Any, policies: Any = ()) -> dict[str, str]:
     """The bytes of each file that settings name: as a path, file.py:name, module:name or a `_target_`."""
     texts = [*_texts(sources), *_texts(policies)]
-    for text in _texts(policies, with_arguments=False):
+    for text in dict.fromkeys(_texts(policies, with_arguments=False)):
         with suppress(InputError):
             texts += map(str, find_policy_files(text, trust_code=True) or ())
     found = {}
-    for name, path in dict(filter(None, map(_file_behind, texts))).items():
+    for name, path in dict(filter(None, map(_file_behind, dict.fromkeys(texts)))).items():
         with path.open("rb") as file:
             found[f"the file {name}"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
     return found
