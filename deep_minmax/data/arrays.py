@@ -185,6 +185,7 @@ def read_npz(path: Path, request: Request) -> Steps | Transitions:
         }
         if saved.HEADER in arrays:
             fields = saved.read_fields(arrays)
+            request.check(fields["observation_space"])
             origin = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.pop("origin").items()}
             return Transitions(**fields, origin=Origin(**origin))
         return read_arrays(arrays, request, Origin(str(path), "npz"))

@@ -13,6 +13,7 @@ from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import FLAGS, Steps, counted
 
 _UNLIKELY = 1e-6
+_LARGE_STEP = 1.5  # In the units of `continuity.step_sizes`.
 _NO_ACTION_WORDS = ("none", "no action", "-", "-1", "na", "n/a", "null", "nan")
 _WHICH = (
     "Say what the rows are: log.rows=steps if each is a step, log.rows=final if an episode's last row is "
@@ -85,7 +86,7 @@ def _marked_idle(steps: Steps, options: LogOptions) -> Array:
     if mark % 1 or (others == mark).any() or counts.max() < max(2, last.sum() / 10):
         return none
     label = steps.action_labels.get(int(mark), f"{mark:g}")
-    is_apart = mark < 0 <= others.min() or not others.min() - 8 <= mark <= 2 * others.max() + 8
+    is_apart = mark < 0 <= others.min() or mark > 2 * abs(others).max() + 8
     if not (str(label).lower() in _NO_ACTION_WORDS if steps.action_labels else is_apart):
         return none
     if counts.max() == last.sum() and not steps.action_labels and _is_blank(steps.reward[last]).all():
@@ -189,21 +190,23 @@ def _autoreset_rows(steps: Steps, flagged: Array, declared: bool) -> Array:
     if declared:
         return found
     # A true start would be like the log's first row. Several environments' rows may be joined end to end.
-    if len(rows) < max(3, 0.75 * len(after)) or (obs[rows] == obs[0]).all(axis=1).any():
+    if len(rows) < max(3, 0.95 * len(after)) or (obs[rows] == obs[0]).all(axis=1).any():
         return none
-    if steps.reward[0] != 0 and np.mean(steps.reward[~found] == 0) ** len(rows) < _UNLIKELY:
-        return found
+    usual = np.mean(steps.reward[~found] == 0)
+    earns_less = steps.reward[0] != 0 and usual < 0.5 and usual ** len(rows) < _UNLIKELY
     following = np.roll(obs, -1, axis=0) if steps.next_obs is None else steps.next_obs
     sizes = continuity.step_sizes(obs, following, ~(flagged | found))
-    at_end, at_row = np.median(sizes[rows - 1]), np.median(sizes[rows])
-    terminates = steps.truncated is None or not steps.truncated[rows - 1].all()
-    if steps.next_obs is None and not terminates:
-        return none  # The timeouts are moved to the resets instead, which comes to the same.
-    if at_row > 1.5 and at_end < 1:
+    jumps_at_end, jumps_after = (np.median(sizes[at]) > _LARGE_STEP for at in (rows - 1, rows))
+    if not jumps_at_end and (earns_less or (jumps_after and steps.next_obs is not None)):
         return found
-    if steps.next_obs is None or at_end > 1.5 or (at_row > 0 and not terminates):
+    only_cuts = steps.truncated is not None and steps.truncated[rows - 1].all()
+    if steps.next_obs is None:  # Timeouts alone are moved to the resets later, which comes to the same.
+        in_doubt = earns_less or (jumps_after and not jumps_at_end and not only_cuts)
+    else:  # One trajectory that is cut into pieces also goes on from each end.
+        in_doubt = earns_less or not (jumps_at_end or (only_cuts and sizes.any()))
+    if not in_doubt:
         return none
     raise InputError(
-        "After each end, the log has a row that starts from the final observation and earns 0. If those rows "
+        "After each end, the log has a row that earns 0 and seems to hold the final observation. If those "
         "only reset a vector environment, set log.rows=autoreset. If they are steps, set log.rows=steps."
     )

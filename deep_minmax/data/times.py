@@ -16,9 +16,9 @@ _CLOCKS = (" %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", "")
 
 
 def is_named_time(name: str) -> bool:
-    return bool(
-        re.fullmatch(r"(\w+_)?(time_?stamp|date_?time|time|date|ts)(_(m?s|sec|utc))?|\w+ed_at", plain(name))
-    )
+    """Not `wait_time`, which is a measurement."""
+    moment = r"(\w+_)?(time_?stamp|date_?time|date)|((chart|event|start|wall|unix|sim)_?)?time|ts|\w+ed_at"
+    return bool(re.fullmatch(rf"({moment})(_(m?s|sec|utc))?", plain(name)))
 
 
 def is_named_period(name: str) -> bool:
