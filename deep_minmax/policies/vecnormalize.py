@@ -164,8 +164,7 @@ def _is_raw(seen: Array, original: Array, log: Array) -> bool:
     from_original = np.linalg.norm((candidates - original) / np.where(step > 0, step, deviation), axis=1)
     log, candidates = (log - mean) / deviation, (candidates - mean) / deviation
     from_the_log = KDTree(log).query(candidates)[0]  # After a reset, it is one of the starts.
-    margin = 0.1 ** (1 / len(seen))  # A ball with a tenth of the volume.
-    if any(distance[0] < margin * distance[1:].min() for distance in (from_original, from_the_log)):
+    if any(distance[0] < distance[1:].min() / 2 for distance in (from_original, from_the_log)):
         return True
 
     # An equation that every raw observation satisfies, such as cos² + sin² = 1, doesn't survive normalising.

@@ -6,18 +6,20 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.wrappers import TimeLimit
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.data.spaces import Array, Space, flatten
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.simulation.stepping import Env, build, make_registered, stack, trace
+from deep_minmax.simulation.stepping import Env, build, layers, make_registered, stack, trace
 
 # A registered id, {"id": ..., **kwargs}, a function that makes an environment, or an environment.
 EnvSource = str | Mapping[str, Any] | Callable[[], Env] | Env
@@ -43,6 +45,13 @@ def blaming_environment(doing: str, advice: str = "") -> Iterator[None]:
         raise InputError(f"The environment failed {doing} ({cause}). {advice}".strip()) from error
 
 
+def _registered(name: str) -> EnvSpec | None:
+    if name not in gym.registry:
+        with suppress(ImportError):  # It registers D4RL's doors, mazes and kitchen on being imported.
+            import_module("gymnasium_robotics")
+    return gym.registry.get(name)
+
+
 def factory_for(env: EnvSource) -> Callable[[], Env] | Env:
     """A function that makes independent environments, or the user's own where it can't be copied."""
     if isinstance(env, str):
@@ -52,7 +61,7 @@ def factory_for(env: EnvSource) -> Callable[[], Env] | Env:
             raise InputError('An environment with arguments needs its id: {"id": "Pendulum-v1", "g": 9.8}.')
         kwargs = {key: value for key, value in env.items() if key != "id"}
         # Workers lack the registrations made in this process, so they get the spec itself.
-        return partial(make_registered, gym.registry.get(env["id"]) or env["id"], kwargs)
+        return partial(make_registered, _registered(env["id"]) or env["id"], kwargs)
     if callable(env) and not isinstance(env, gym.Env):
         first, second = env(), build(env)
         if not isinstance(first, gym.Env):
@@ -145,16 +154,29 @@ def simulator_for(data: Transitions, env: EnvSource | None = None) -> EnvSource:
     return own
 
 
+def step_limit(data: Transitions | None, env: EnvSource | None = None) -> int | None:
+    """The steps in an episode of the user's `env`, or else of the log's own. None if nothing says."""
+    if env is not None:
+        with opened(env) as instance:
+            limits = (each._max_episode_steps for each in layers(instance) if isinstance(each, TimeLimit))
+            return min(limits, default=None)
+    if data is None or not (spec := data.origin.env_spec):
+        return None
+    limit = spec.get("max_episode_steps") or getattr(
+        _registered(str(spec.get("id"))), "max_episode_steps", None
+    )
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
 def named_by(spec: dict[str, Any] | None) -> dict[str, Any]:
     """The environment in a log's metadata. Only its id and plain settings are used, never its code paths."""
     if not isinstance(spec, dict) or not isinstance(name := spec.get("id"), str):
         raise InputError("The log names no environment.")
-    if name not in gym.registry:
+    if (registered := _registered(name)) is None:
         raise InputError(
             f"The log's environment {name!r} is not registered with Gymnasium: "
-            "install and import the package that provides it."
+            "install and import the package that provides it, such as gymnasium-robotics."
         )
-    registered = gym.registry[name]
     logged, installed = spec.get("entry_point"), registered.entry_point
     if logged and isinstance(installed, str) and str(logged).split(":")[-1] != installed.split(":")[-1]:
         raise InputError(f"The log was made by {logged!r}, which is not what {name!r} names here.")
@@ -168,10 +190,12 @@ def named_by(spec: dict[str, Any] | None) -> dict[str, Any]:
                 f"The log was made through the wrapper {wrapper_name!r}, which isn't run unasked."
             )
     kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}
-    # Toy-text environments take their maps as text. Elsewhere, text may name a file or a module.
-    takes_maps = str(installed).startswith("gymnasium.envs.toy_text.")
+    # Toy-text environments and mazes take their maps as text. Elsewhere, text may name a file or a module.
+    is_toy = str(installed).startswith("gymnasium.envs.toy_text.")
+    is_maze = str(installed).startswith("gymnasium_robotics.envs.maze.")
     for key, value in kwargs.items():
-        if key == "id" or not (takes_maps or _is_numeric(value) or value == _default(registered, key)):
+        is_map = is_toy or (is_maze and key == "maze_map")
+        if key == "id" or not (is_map or _is_numeric(value) or value == _default(registered, key)):
             raise InputError(f"The log sets {key!r} to {value!r:.80}, which could name a file or code.")
     return {"id": name, **kwargs}
 

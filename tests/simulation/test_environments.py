@@ -8,7 +8,7 @@ import pytest
 
 from deep_minmax import InputError, load_dataset
 from deep_minmax.data.transitions import Origin
-from deep_minmax.simulation.environments import NoSimulator, opened, simulator_for
+from deep_minmax.simulation.environments import NoSimulator, opened, simulator_for, step_limit
 
 
 def log_of(name, **changes):
@@ -68,3 +68,25 @@ def test_a_named_environment_must_match_the_logs_spaces():
     assert not isinstance(refusal.value, NoSimulator)
     with pytest.raises(InputError, match="actions are"):
         simulator_for(replace(data, action_space=gym.spaces.Box(-1, 1, (1,))), "Pendulum-v1")
+
+
+def test_gymnasium_robotics_is_imported_for_an_unknown_id(tmp_path, monkeypatch):
+    (tmp_path / "gymnasium_robotics.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Door-v9', 'gymnasium.envs.classic_control:PendulumEnv', max_episode_steps=7)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "gymnasium_robotics", raising=False)
+    log = log_of("Pendulum-v1", id="Door-v9", max_episode_steps=None)
+    try:
+        assert simulator_for(log) == {"id": "Door-v9"}
+        assert step_limit(log) == 7
+    finally:
+        del gym.registry["Door-v9"], sys.modules["gymnasium_robotics"]
+
+
+def test_the_step_limit_is_the_users_environments_or_else_the_logs():
+    log = log_of("Pendulum-v1", max_episode_steps=50)
+    assert step_limit(log) == 50
+    assert step_limit(log, "Pendulum-v1") == 200
+    assert step_limit(replace(log, origin=Origin())) is None
