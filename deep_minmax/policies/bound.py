@@ -19,6 +19,7 @@ from deep_minmax.data.table import Table
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.policies.calling import InputForm, find_input_form
 from deep_minmax.policies.choices import ActionSpace, Choice, Fixed, bounds, read_choice
+from deep_minmax.policies.fitted import ModelPolicy
 from deep_minmax.policies.load import load_policy
 from deep_minmax.policies.noise import Adjusted, Noisy
 from deep_minmax.policies.wording import FramePolicy, TablePolicy, Wording
@@ -116,9 +117,15 @@ class BoundPolicy:
 def bind_to(policy: Any, data: Transitions, name: str = "policy") -> BoundPolicy:
     """Tie a policy, or anything that `load_policy` reads, to a log."""
     loaded = load_policy(policy, data=data)
-    return replace(
-        bind(loaded, data.observation_space, data.action_space, data.obs, name, data.table), name=name
-    )
+    bound = bind(loaded, data.observation_space, data.action_space, data.obs, name, data.table)
+    if isinstance(model := bound.source.policy, ModelPolicy) and isinstance(
+        data.action_space, spaces.Discrete
+    ):
+        with blaming(name):
+            model.check_numbering(
+                [data.action_label(i) for i in np.unique(data.action) - data.action_space.start]
+            )
+    return replace(bound, name=name)
 
 
 def bind(

@@ -124,11 +124,23 @@ def _action_name(key: str, data: Transitions) -> str:
 
 
 def load_array(values: Any, data: Transitions, numbering: Sequence[Any] | None) -> TablePolicy:
-    """An action, or probabilities, for each transition."""
+    """An action, or probabilities, for each row: each transition, and perhaps each final observation."""
+    if any(note.startswith("The rows were sorted") for note in data.notes):
+        raise InputError(
+            "is an array, and the log's rows were sorted on reading, so it could be in either order. "
+            "Add it to the table as a column, and give column:NAME."
+        )
     values = values if isinstance(values, pd.DataFrame) else np.asarray(values)
-    if np.shape(values)[:1] != (len(data),):
-        raise InputError(f"has shape {np.shape(values)}, but the log has {len(data):,} transitions.")
-    return _by_observation(data, values, values, np.zeros(len(data), bool), numbering)
+    is_last = np.append(np.diff(data.episode) != 0, True)
+    for has_final in (np.zeros(len(data), bool), is_last & ~data.terminated, is_last):
+        if np.shape(values)[:1] == (len(data) + has_final.sum(),):
+            row = np.arange(len(data)) + has_final.cumsum() - has_final
+            own, following = (values.take(each, axis=0) for each in (row, row + has_final))
+            return _by_observation(data, own, following, has_final, numbering)
+    raise InputError(
+        f"has shape {np.shape(values)}, but the log has {len(data):,} transitions in {data.n_episodes:,} "
+        "episodes. Give a row for each, or add it to the table as a column, and give column:NAME."
+    )
 
 
 def _by_observation(
@@ -151,8 +163,8 @@ def _by_observation(
     if count := np.sum(unknown & ~data.terminated):
         raise InputError(
             f"has no entry for the final observation of {count:,} episodes that were cut off, and their "
-            f"value goes on from there. Fill it in on their last rows or, for a column X, in {NEXT}X. "
-            "Or read the log without its next observations, so that each last row is the final one."
+            f"value goes on from there. Give one after each such episode's last step or, for a column X, in "
+            f"{NEXT}X. Or leave out the log's next observations, so that each last row is the final one."
         )
     read = wording.chances if wording.gives_chances(own) else wording.actions
     entries = read(own)

@@ -102,7 +102,7 @@ class Standardise(nn.Module):
         obs = torch.as_tensor(obs).float()
         if obs.ndim > 2 and len(self.shape) > 1 and list(obs.shape[1:]) != self.shape:
             raise InputError(f"was trained on observations of shape {self.shape}, not {list(obs.shape[1:])}.")
-        return (obs.reshape(len(obs), *self.shape) - self.centre) / self.unit
+        return torch.div(obs.reshape(len(obs), *self.shape) - self.centre, self.unit)
 
 
 def _observation_scaler(scaler: Settings, shape: list[int]) -> Standardise:
@@ -156,9 +156,13 @@ class BatchNorm(nn.BatchNorm1d):
         """It serves after convolutions too."""
 
 
-class Residual(nn.Sequential):
-    def forward(self, input: Tensor) -> Tensor:
-        return input + torch.as_tensor(super().forward(input))
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.add(self.layers(hidden))
 
 
 def _encoder(weights: Weights, factory: Settings) -> nn.Sequential:

@@ -80,7 +80,8 @@ class TorchScript(_Graph):
                 self.takes_batches = True
         if self.takes_batches:
             return self._run(obs)
-        with torch.jit.optimized_execution(False):  # Its fused kernels can't be vectorised.
+        # Its fused kernels can't be vectorised.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return self._in_blocks_of(1, obs)
 
     def _run(self, obs: Any) -> Any:

@@ -93,7 +93,9 @@ class BoosterModel:
             return np.asarray(self.booster.predict(features))
         rounds = int(self.booster.attr("best_iteration") or -1) + 1  # As XGBClassifier, after early stopping.
         kind = "margin" if self.gives_margins else "value"
-        return np.asarray(self.booster.inplace_predict(features, (0, rounds), kind))
+        return np.asarray(
+            self.booster.inplace_predict(features, iteration_range=(0, rounds), predict_type=kind)
+        )
 
     def predict_proba(self, features: Any) -> Array:
         scores = self._scores(features)
@@ -143,6 +145,15 @@ class ModelPolicy(TablePolicy):
             return []
         names = listed(self._names or wording.table.names)
         return [f"and the log don't both name their columns, so they were matched in order: {names}."]
+
+    def check_numbering(self, taken: list[str]) -> None:
+        """Boosters need classes from 0, so a log's actions 1, 2, 3 are often renumbered for them."""
+        classes = [str(each) for each in getattr(self.model, "classes_", ())]
+        if self.numbering is None and "0" in classes and "0" not in taken and len(classes) == len(taken):
+            raise InputError(
+                f"has the classes {listed(classes)}, but the log takes the actions {listed(taken)}. "
+                "Say which action each class stands for, with the policy option labels=[...]."
+            )
 
     @property
     def _names(self) -> list[str]:
@@ -195,7 +206,7 @@ class ModelPolicy(TablePolicy):
 
 def _spread(frame: pd.DataFrame, keep: list[str]) -> dict[str, Any]:
     """The columns, with a column of vectors `x` as x_0, x_1, ... unless it is to be kept."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, column in frame.items():
         if name not in keep and isinstance(column.iloc[0], np.ndarray):
             values = np.stack(column.tolist()).reshape(len(column), -1)
