@@ -119,6 +119,9 @@ class ModelPolicy(TablePolicy):
     def __post_init__(self) -> None:
         if _library(self.model) and type(self.model).__name__ == "Booster":
             object.__setattr__(self, "model", BoosterModel(self.model))
+        classes = list(getattr(self.model, "classes_", ()))
+        if any(np.ndim(each) or each not in range(len(self.numbering or ())) for each in classes):
+            object.__setattr__(self, "numbering", None)  # It has labels, so the option is for another policy.
         if self.sampled and not (hasattr(self.model, "predict_proba") and hasattr(self.model, "classes_")):
             raise InputError(
                 "This model gives no probabilities of classes, so it can't be sampled. "

@@ -114,6 +114,8 @@ def test_labels_that_are_numbers_are_not_positions(table):
     with pytest.raises(InputError, match=r"classes '0', '1', '2'.*labels="):
         bind_to(never_zero, data)
     assert (chances(never_zero, data, labels=[1, 2, 3])["2"] == 1).all()
+    labelled = never_zero.fit(table[["Lactate"]], [1, 3] + [2] * 238)
+    assert (chances(labelled, data, labels=[1, 2, 3])["2"] == 1).all()
 
 
 def test_a_frame_policy_runs_in_a_simulator():
