@@ -38,7 +38,7 @@ def blaming_environment(doing: str, advice: str = "") -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if "mujoco" in str(error).lower() and isinstance(error, gym.error.DependencyNotInstalled):
             advice = 'In a clone of this project, run pip install ".[mujoco]".'
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"

@@ -71,3 +71,20 @@ def test_split_writes_two_logs_that_share_no_episode(command, evaluate):
     assert (train.n_episodes, test.n_episodes) == (21, 9)
     assert sorted([*train.obs[:, 0], *test.obs[:, 0]]) == sorted(np.load("log.npz")["observations"][:, 0])
     assert "seed was 1 and is now 2" in command("split dataset=log.npz out=parts share=0.7 seed=2").err
+
+
+@pytest.mark.parametrize("failure", ["RuntimeError", "SystemExit"])
+@pytest.mark.parametrize(("method", "status"), [("step", 0), ("reset", 0), ("__init__", 2)])
+def test_a_broken_simulator_is_refused_before_training_or_noted_after_it(evaluate, failure, method, status):
+    Path("broken.py").write_text(f"""
+import gymnasium as gym
+class Broken(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Discrete(2)
+    def reset(self, **_): return self.observation_space.sample(), {{}}
+    def {method}(self, *_, **__): raise {failure}("no licence")
+make = lambda: Broken
+""")
+    done = evaluate("env=broken.py:make rollouts=2 out=run")
+    assert done.status == status
+    assert "no licence" in done.out + done.err
+    assert Path("run/result.json").exists() == (status == 0)
