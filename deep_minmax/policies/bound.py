@@ -118,13 +118,9 @@ def bind_to(policy: Any, data: Transitions, name: str = "policy") -> BoundPolicy
     """Tie a policy, or anything that `load_policy` reads, to a log."""
     loaded = load_policy(policy, data=data)
     bound = bind(loaded, data.observation_space, data.action_space, data.obs, name, data.table)
-    if isinstance(model := bound.source.policy, ModelPolicy) and isinstance(
-        data.action_space, spaces.Discrete
-    ):
+    if isinstance(bound.source.policy, ModelPolicy):
         with blaming(name):
-            model.check_numbering(
-                [data.action_label(i) for i in np.unique(data.action) - data.action_space.start]
-            )
+            bound.source.policy.check_numbering(data)
     return replace(bound, name=name)
 
 

@@ -10,13 +10,15 @@ from typing import Any
 import joblib
 import numpy as np
 import pandas as pd
+from gymnasium import spaces
 from scipy.special import softmax
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.names import listed
 from deep_minmax.data.spaces import Array
+from deep_minmax.data.transitions import Transitions
 from deep_minmax.policies.options import PolicyOptions
-from deep_minmax.policies.wording import TablePolicy, Wording
+from deep_minmax.policies.wording import TablePolicy, Wording, meaning
 
 BOOSTER_SUFFIXES = (".txt", ".json", ".ubj", ".model")
 
@@ -149,10 +151,13 @@ class ModelPolicy(TablePolicy):
         names = listed(self._names or wording.table.names)
         return [f"and the log don't both name their columns, so they were matched in order: {names}."]
 
-    def check_numbering(self, taken: list[str]) -> None:
+    def check_numbering(self, data: Transitions) -> None:
         """Boosters need classes from 0, so a log's actions 1, 2, 3 are often renumbered for them."""
         classes = [str(each) for each in getattr(self.model, "classes_", ())]
-        if self.numbering is None and "0" in classes and "0" not in taken and len(classes) == len(taken):
+        if self.numbering is not None or "0" not in classes or isinstance(data.action_space, spaces.Box):
+            return
+        taken = [data.action_label(i) for i in np.unique(data.action) - data.action_space.start]
+        if 0 not in map(meaning, taken) and len(classes) == len(taken):
             raise InputError(
                 f"has the classes {listed(classes)}, but the log takes the actions {listed(taken)}. "
                 "Say which action each class stands for, with the policy option labels=[...]."

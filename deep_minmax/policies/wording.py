@@ -23,7 +23,7 @@ from deep_minmax.policies.choices import ActionSpace
 ROUNDING = 0.02  # How far probabilities may sum from 1, as they do when saved with two decimals.
 
 
-def _meaning(label: Any) -> float | str:
+def meaning(label: Any) -> float | str:
     """1, 1.0, "1" and True are one label, since a header or a spreadsheet turns each into another."""
     text = str(label).strip()
     with suppress(ValueError):
@@ -68,16 +68,16 @@ class Wording:
 
     @cached_property
     def _places(self) -> dict[float | str, int]:
-        places = {key(label): i for key in (_meaning, str) for i, label in enumerate(self.labels)}
+        places = {key(label): i for key in (meaning, str) for i, label in enumerate(self.labels)}
         numbered = {float(i): self._place(label, places) for i, label in enumerate(self.numbering or ())}
         if self.numbering is None:
             return places
-        return {key: i for key, i in places.items() if not isinstance(_meaning(key), float)} | numbered
+        return {key: i for key, i in places.items() if not isinstance(meaning(key), float)} | numbered
 
     def _place(self, label: Any, places: Mapping[float | str, int]) -> int:
-        if (place := places.get(str(label), places.get(_meaning(label)))) is None:
+        if (place := places.get(str(label), places.get(meaning(label)))) is None:
             fix = "Use one of those"
-            if isinstance(_meaning(label), float) and self.table.action_labels:
+            if isinstance(meaning(label), float) and self.table.action_labels:
                 fix += ", or say which its numbers 0, 1, ... stand for, with the policy option labels=[...]"
             raise InputError(
                 f"gives the action {str(label)[:60]!r}, but the log's actions are "
@@ -110,21 +110,21 @@ class Wording:
     def gives_chances(self, answer: Any) -> bool:
         if not self.is_discrete or np.ndim(answer) != 2:
             return False
-        is_label = isinstance(answer, pd.DataFrame) and _meaning(answer.columns[0]) in self._places
+        is_label = isinstance(answer, pd.DataFrame) and meaning(answer.columns[0]) in self._places
         return np.shape(answer)[1] > 1 or (is_label and not isinstance(answer.columns, pd.RangeIndex))
 
     def chances(self, answer: Any) -> Array:
         """A frame with labels as its columns, or an array with a column for each action -> [B, n]."""
         frame = pd.DataFrame(answer)
         if not isinstance(answer, pd.DataFrame) and self.numbering is None:
-            in_words = any(isinstance(_meaning(label), str) for label in self.labels)
+            in_words = any(isinstance(meaning(label), str) for label in self.labels)
             if in_words or frame.shape[1] != len(self.labels):
                 raise InputError(
                     f"gives {frame.shape[1]} probabilities a row without saying whose they are. Give a frame "
                     f"with columns from {listed([str(label) for label in self.labels])}, "
                     "or their order as the policy option labels=[...]."
                 )
-            frame.columns = sorted(self.labels, key=_meaning)
+            frame.columns = sorted(self.labels, key=meaning)
         try:
             given = frame.to_numpy(np.float32, na_value=0, copy=True)
         except (TypeError, ValueError) as error:
