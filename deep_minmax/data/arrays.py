@@ -19,6 +19,7 @@ from deep_minmax.data.request import Request
 from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted, last_rows, steps_from
+from deep_minmax.data.table import with_tuples
 from deep_minmax.data.tables import read_table
 from deep_minmax.data.transitions import Origin, Transitions
 
@@ -186,6 +187,5 @@ def read_npz(path: Path, request: Request) -> Steps | Transitions:
         if saved.HEADER in arrays:
             fields = saved.read_fields(arrays)
             request.check(fields["observation_space"])
-            origin = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.pop("origin").items()}
-            return Transitions(**fields, origin=Origin(**origin))
+            return Transitions(origin=Origin(**with_tuples(fields.pop("origin"))), **fields)
         return read_arrays(arrays, request, Origin(str(path), "npz"))

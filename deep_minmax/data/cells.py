@@ -21,7 +21,9 @@ _BLANK = ("", "nan", "none", "null", "na", "n/a")
 _VECTOR = re.compile(r"(?!\([^(]*\]$|\[[^(]*\)$)(\[|array\(|tensor\(|np\.|\(.*(, |,\)|,.*,))")
 # What Python, NumPy and PyTorch print around the numbers of a list.
 _WRAPPING = re.compile(r"(?:np\.\w+|array|tensor)\(|dtype=[\w.]+|[][(),;]")
-_NEARLY_A_NUMBER = r"[-+(<>$€£\s]*\d[\d.,'\s]*[%$€£)]?"
+_NEARLY_A_NUMBER = r"[-+(<>$€£\s]*\d[\d.,'\s]*[-%$€£)]?"
+_WITH_UNIT = rf"{_NEARLY_A_NUMBER}\D*"
+_FEW_AMOUNTS = 20  # "5 mg" and "10 mg" are labels. Many such are measurements, which labels would blur.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Cells:
             return "number" if len(meanings - {None}) == len(words) else "category"
         text = text[~text.str.lower().isin(_BLANK)]
         numbers = text.str.fullmatch(_NEARLY_A_NUMBER) | self._scalars(text, {}).notna()
-        return "number" if numbers.mean() >= 0.5 else "category"
+        amounts = numbers | text.str.fullmatch(_WITH_UNIT)
+        return "number" if numbers.mean() >= 0.5 or amounts.sum() > _FEW_AMOUNTS else "category"
 
     def numbers(self, column: pd.Series, fix: str = "") -> Array:
         """[N], or [N, ...] where each cell holds a vector. NaN where a cell is blank."""

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -135,7 +136,8 @@ def _category(column: pd.Series, count: int, limit: int, checked: bool = True) -
                 f"The column {name!r} holds {label!r}, so the file is in another encoding. Save it as "
                 "CSV UTF-8, or name its encoding, as in log.encoding=cp1252."
             )
-        if checked and (other := seen.setdefault(" ".join(str(label).lower().split()), label)) != label:
+        spelling = " ".join(normalize("NFKC", str(label)).lower().split()).rstrip(".")
+        if checked and (other := seen.setdefault(spelling, label)) != label:
             setting = f"log.categories=[{name}]" if count else "log.action_kind=discrete"
             raise InputError(
                 f"The column {name!r} holds both {other!r} and {label!r}. Spell them one way, or set "

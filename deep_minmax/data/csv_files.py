@@ -103,7 +103,9 @@ def _trimmed(column: pd.Series) -> pd.Series:
     if not isinstance(column.dtype, pd.StringDtype):
         return column
     codes, texts = pd.factorize(column)
-    places, trimmed = pd.factorize(pd.Index(texts, str).str.replace("\xa0", " ").str.strip())
+    places, trimmed = pd.factorize(
+        pd.Index(texts, str).str.normalize("NFC").str.replace("\xa0", " ").str.strip()
+    )
     labels = pd.Categorical.from_codes(places, trimmed).take(codes, allow_fill=True)
     return pd.Series(labels.remove_categories([""] if "" in trimmed else []), column.index)
 

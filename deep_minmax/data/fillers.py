@@ -175,6 +175,7 @@ def _close(steps: Steps, final: Array, are_resets: bool = False) -> None:
     steps.notes.append(f"{counted(final.sum(), 'row')} {what}.")
     if not follows.all():
         steps.episode_names = None
+        steps.notes.append(f"{counted((~follows).sum(), 'episode')} with no steps dropped.")
     steps.take(np.flatnonzero(~final))
 
 

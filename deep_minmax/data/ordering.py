@@ -154,11 +154,11 @@ def _check_file_order(steps: Steps) -> None:
             )
     if steps.last is not None and steps.first is None and not steps.without_action().any():
         ends = np.bincount(np.cumsum(steps.last) - steps.last, flagged)
-        early = np.count_nonzero(flagged & ~steps.last)
+        early = int(np.count_nonzero(flagged & ~steps.last))
         one_before = np.count_nonzero(
             flagged[:-1] & ~steps.last[:-1] & steps.last[1:]
         )  # A final row follows.
-        if ends.max() == 1 and early > max(2, one_before) and 4 * early > ends.sum():
+        if ends.max() == 1 and early > max(2, int(one_before)) and 4 * early > ends.sum():
             raise InputError(
                 f"In {counted(early, 'episode')} the end flag isn't on the last row, so the rows seem out of "
                 f"order. Name the column that orders them with log.columns.step=<name>: the others are "

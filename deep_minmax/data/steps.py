@@ -70,11 +70,11 @@ class Steps:
     def flagged(self) -> Array:
         """[N] bool: the rows with an end flag of any kind."""
         flags = [flag == 1 for name in FLAGS if (flag := getattr(self, name)) is not None]
-        return np.logical_or.reduce([np.zeros(len(self), bool), *flags])  # type: ignore[no-any-return]
+        return np.asarray(np.any([np.zeros(len(self), bool), *flags], axis=0))
 
     def without_action(self) -> Array:
         """[N] bool."""
-        return np.isnan(self.action).reshape(len(self), -1).all(axis=1)  # type: ignore[no-any-return]
+        return np.asarray(np.isnan(self.action).reshape(len(self), -1).all(axis=1))
 
     def place(self, row: int) -> str:
         """Where a row is, as the log itself marks episodes."""

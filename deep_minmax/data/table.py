@@ -173,8 +173,10 @@ class Table:
 
     @classmethod
     def from_described(cls, described: dict[str, Any]) -> Self:
-        def frozen(record: dict[str, Any]) -> dict[str, Any]:
-            return {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()}
+        columns = tuple(Column(**with_tuples(column)) for column in described["columns"])
+        return cls(**with_tuples(described | {"columns": columns}))
 
-        columns = tuple(Column(**frozen(column)) for column in described["columns"])
-        return cls(**frozen(described) | {"columns": columns})
+
+def with_tuples(record: dict[str, Any]) -> dict[str, Any]:
+    """A frozen record's fields, whose tuples JSON has turned into lists."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()}

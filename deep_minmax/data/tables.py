@@ -70,7 +70,8 @@ def read_table(columns: dict[str, pd.Series], request: Request, origin: Origin) 
     roles = assign_roles(list(columns), options, spread=True)
     _align_next(roles)
     used = {name for names in roles.values() for name in names}
-    filled = np.logical_or.reduce([columns[name].notna().to_numpy() for name in used])
+    # A footnote has text in the first column, which is often the id's.
+    filled = np.any([columns[name].notna() for name in used - set(roles.get("episode", ()))], axis=0)
     if not filled.any():
         raise empty_log(origin)
     for name, column in columns.items():
@@ -187,7 +188,7 @@ def _extra(
 ) -> dict[str, Any]:
     """The columns with no role, and the ids and steps, by which people know their rows."""
     used = {name for role, names in roles.items() for name in names if role not in ("episode", "step")}
-    extra = {}
+    extra: dict[str, Any] = {}
     for name, column in columns.items():
         if name in used or re.fullmatch(r"(unnamed_\d+|index(_level_\d+)?)?", plain(name)):
             continue

@@ -118,6 +118,13 @@ def test_a_doubtful_cell_is_asked_about(stays, column, row, cell, message, optio
     assert len(load_dataset(stays, **READING, **options)) == 8
 
 
+@pytest.mark.parametrize("form", ["{} mg", "{}-", "${}"])
+def test_measurements_with_units_are_no_categories(form):
+    table = pd.DataFrame({"obs": [form.format(i / 10) for i in range(30)], "action": 0, "reward": 1})
+    with pytest.raises(InputError, match="Row 1, column 'obs'"):
+        load_dataset(table)
+
+
 def test_dates_that_read_two_ways(stays):
     stays["Admitted"] = "01/02/2026"
     with pytest.raises(InputError, match=r"'01/02/2026'.*log\.date_order"):
