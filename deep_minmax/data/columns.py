@@ -15,7 +15,7 @@ from deep_minmax.data.names import listed, plain
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.rows import storage_type, thinned
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.table import Column
+from deep_minmax.data.table import Column, Table
 
 _MOST_LABELS = 1_000  # More, beside other columns, are likelier ids or free text than categories.
 
@@ -36,45 +36,46 @@ def read(
     if unknown := [name for name in declared if name not in names]:
         raise InputError(f"log.categories names {listed(unknown)}, but the observations are {listed(names)}.")
     count, paired = len(columns[names[0]]), len(following) == len(names)
+    most_labels = MAX_FEATURES if len(names) == 1 else _MOST_LABELS
     described, parts, next_parts, gaps = [], [], [], []
     for i, name in enumerate(names):
         # A label may occur only in a next observation.
-        both = pd.concat([columns[name], columns[following[i]]]).rename(name) if paired else columns[name]
-        is_alone = len(names) == 1
-        are_ids = is_alone and options.observation_kind == "discrete" and _spans(both, MAX_FEATURES)
+        pair = [columns[name], columns[following[i]]] if paired else [columns[name]]
+        both = pd.concat(pair).rename(name)
+        are_ids = len(names) == 1 and options.observation_kind == "discrete" and _spans(both, MAX_FEATURES)
         if name in declared or are_ids:
             column, numbers = _category(both, count, MAX_FEATURES, checked=False), None
         else:
-            column, numbers = _described(
-                both, count, cells, is_text, MAX_FEATURES if is_alone else _MOST_LABELS
-            )
-        numbers = column.numbers(both) if numbers is None else numbers
-        if column.kind == "category":
-            missing = both.iloc[:count].isna().to_numpy()
-            numbers = numbers.astype(np.float32)
-        else:
-            missing = np.isnan(numbers[:count].reshape(count, -1)[:, 0]) & (column.kind != "vector")
-            if missing.any():
-                present = numbers[:count][~missing].reshape(-1, column.size)
-                filler = np.median(present, axis=0) if len(present) else np.zeros(column.size)
-                column = replace(column, filler=tuple(filler.tolist()))
-        gaps += [f"{missing.sum():,} in {name!r}"] * bool(missing.any())
+            column, numbers = _described(both, count, cells, is_text, most_labels)
+        numbers = column.numbers(both).astype(np.float32) if numbers is None else numbers
+        column, missing = _with_filler(column, pair[0], numbers[:count])
         described.append(column)
-        # Blank next observations mustn't turn ids of states into amounts.
-        is_whole = column.kind == "number" and columns[name].dtype.kind in "iu"
-        parts.append(cells.numbers(columns[name]) if paired and is_whole else numbers[:count])
-        next_parts += [numbers[count:]] * paired
-        for done in (name, *following[i : i + paired]):
-            if (names + following).count(done) == 1:
-                del columns[done]
+        gaps += [f"{missing:,} in {name!r}"] if missing else []
+        # Plain numbers are taken from their column again later, so that only one is held twice at a time.
+        are_plain = column.kind == "number" and both.dtype.kind in "iuf"
+        parts.append(pair[0] if are_plain else numbers[:count])
+        next_parts.append(pair[-1] if are_plain else numbers[count:])
     notes = [f"Missing values, which the networks see as missing: {', '.join(gaps)}."] if gaps else []
     if labelled := [column.name for column in described if column.kind == "category"]:
         notes.append(f"Read as categories: {listed(labelled)}.")
-    obs = _rows(described, parts)
-    if paired or not following:
-        return tuple(described), obs, _rows(described, next_parts, obs.dtype) if paired else None, notes
-    unpaired = [cells.numbers(columns[name]).reshape(count, -1) for name in following]
-    return tuple(described), obs, np.hstack(unpaired), notes
+    obs, next_obs = _rows(described, parts), None
+    if paired:
+        next_obs = _rows(described, next_parts, obs.dtype)
+    elif following:
+        next_obs = np.hstack([cells.numbers(columns[name]).reshape(count, -1) for name in following])
+    return tuple(described), obs, next_obs, notes
+
+
+def _with_filler(column: Column, cells: pd.Series, numbers: Array) -> tuple[Column, int]:
+    """The column, with the median to stand in for missing values if it has any, and their number."""
+    if column.kind in ("category", "vector"):
+        return column, int(cells.isna().sum()) if column.kind == "category" else 0
+    numbers = numbers.reshape(len(numbers), column.size)
+    missing = np.isnan(numbers[:, 0])
+    if not missing.any():
+        return column, 0
+    filler = np.zeros(column.size) if missing.all() else np.median(numbers[~missing], axis=0)
+    return replace(column, filler=tuple(filler.tolist())), int(missing.sum())
 
 
 def labelled_actions(column: pd.Series, cells: Cells, options: LogOptions, is_text: bool) -> Column | None:
@@ -108,7 +109,7 @@ def _described(
     if kind == "time":
         times = cells.times(column)
         described = Column(name, kind, timezone=times.dt.tz and str(times.dt.tz))
-        return described, described.numbers(times)
+        return described, described.numbers(times).astype(np.float32)
     numbers = cells.numbers(column, f" If the column holds labels, set log.categories=[{name}].")
     if kind == "vector":
         return Column(name, kind, shape=numbers.shape[1:]), numbers
@@ -161,22 +162,26 @@ def _coded(column: pd.Series, numbers: Array, is_text: bool) -> Column | None:
     return Column(str(column.name), "coded", tuple(labels), tuple(numbers[first].astype(float).tolist()))
 
 
-def _rows(columns: list[Column], parts: list[Array], like: Any = None) -> Array:
-    """The parts side by side, in the smallest type that loses nothing. The list is emptied."""
+def _rows(columns: list[Column], parts: list[Any], like: Any = None) -> Array:
+    """Arrays and Series side by side, in the type `like`, or else the smallest that loses nothing."""
     first, count = columns[0], len(parts[0])
+
+    def numbers(i: int) -> Array:
+        return Cells().numbers(parts[i]) if isinstance(parts[i], pd.Series) else np.asarray(parts[i])
+
+    def filled(i: int) -> Array:
+        return columns[i].filled(numbers(i).reshape(count, -1))
+
     # A name such as obs_0 is one element of a vector, even when it is the only one.
     is_element = first.kind != "vector" and plain(first.name)[-1:].isdigit()
     if len(parts) == 1 and first.kind in ("number", "coded", "vector") and not (first.filler or is_element):
-        return parts.pop()
-    types = [
-        np.float32 if column.kind == "time" else storage_type(column.filled(part.reshape(count, -1)))
-        for column, part in zip(columns, parts, strict=True)
-    ]
-    dtype = np.result_type(*types) if like is None or like == np.uint8 else np.dtype(like)
-    check_memory(count * sum(column.width for column in columns) * dtype.itemsize, "The observations")
-    rows, start = np.empty((count, sum(column.width for column in columns)), dtype), 0
+        return numbers(0)  # Its own type and shape say what space it is in.
+    if like is None or like == np.uint8:
+        like = np.result_type(*(storage_type(filled(i)) for i in range(len(parts))))
+    places = [place for _, place in Table(tuple(columns)).places()]
+    check_memory(count * places[-1].stop * like.itemsize, "The observations")
+    rows = np.empty((count, places[-1].stop), like)
     with np.errstate(over="ignore"):  # The check for infinities names the row.
-        for column in columns:
-            rows[:, start : start + column.width] = column.filled(parts.pop(0).reshape(count, -1))
-            start += column.width
+        for i, place in enumerate(places):
+            rows[:, place] = filled(i)
     return rows

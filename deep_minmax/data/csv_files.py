@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.limits import reading
@@ -18,10 +20,12 @@ from deep_minmax.data.names import VECTORS, assign_roles
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.request import Request
 from deep_minmax.data.steps import Steps
-from deep_minmax.data.tables import read_table
+from deep_minmax.data.tables import arrow_columns, read_table
 from deep_minmax.data.transitions import Origin
 
 _HEADER_WITHIN = 50  # Rows.
+_BLOCK_CELLS = 2**20
+_NUMBERS = {pa.int64(), pa.float64()}
 _MAX_LINE = 2**24  # Characters.
 # pandas' own list has "None" too, which is an ordinary label for a treatment.
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "-nan", "NULL", "null", "NaT"]
@@ -56,58 +60,63 @@ def _columns(
 ) -> dict[str, pd.Series]:
     """Indexed by row, as a spreadsheet numbers them."""
 
-    def parsed(**more: Any) -> pd.DataFrame:
+    def blocks(as_text: set[int]) -> list[pa.Table]:
+        """Arrow holds text in far less memory than pandas' parser leaves it in."""
         file.seek(0)
-        return pd.read_csv(
+        frames = pd.read_csv(
             file,
             sep=r"\s+" if separator == " " else separator,
             decimal=options.decimal,
             thousands=options.thousands,
             skiprows=skip,
+            names=range(len(names) + 1),  # The spare column shows long rows.
             index_col=False,
+            dtype=dict.fromkeys(as_text, "string[pyarrow]"),
+            dtype_backend="pyarrow",  # An empty row leaves whole numbers whole.
             skipinitialspace=separator != "\t",
-            skip_blank_lines=False,
+            skip_blank_lines=False,  # So that rows are numbered as a spreadsheet does.
             keep_default_na=False,
             na_values=_MISSING,
-            dtype_backend="numpy_nullable",  # An empty row leaves whole numbers whole.
-            **more,
+            low_memory=False,
+            chunksize=max(16, _BLOCK_CELLS // len(names)),
         )
+        return [pa.table({str(i): _cells(frame[i]) for i in frame}) for frame in frames]
 
     too_long = (
         f"has more cells than the header's {len(names)}. If numbers or lists contain {separator!r}, "
         "put them in quotes, or save the file with another separator."
     )
-    numbers = range(len(names) + 1)  # The spare column shows long rows.
+    ids = {names.index(name) for name in roles.get("episode", ())}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.ParserWarning)
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-            frame = parsed(names=numbers, dtype={names.index(name): str for name in roles.get("episode", ())})
-            # pandas picks a column's type for each block of rows, and so may mix numbers with text.
-            if mixed := [i for i in numbers if "mixed" in pd.api.types.infer_dtype(frame[i])]:
-                frame[mixed] = parsed(names=numbers, dtype=dict.fromkeys(mixed, str))[mixed]
+        with warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning):
+            parts = blocks(ids)
+            # pandas picks a column's type for each block, so digits in one may be text in another.
+            types = [
+                set(each) - {pa.null()} for each in zip(*(part.schema.types for part in parts), strict=True)
+            ]
+            if mixed := {i for i, each in enumerate(types) if len(each) > 1 and each != _NUMBERS}:
+                parts.clear()
+                parts = blocks(ids | mixed)
     except pd.errors.ParserError as error:
         if line := re.search(r"fields in line (\d+)", str(error)):
             raise InputError(f"Row {int(line[1]):,} {too_long}") from error
         raise
-    frame.index += skip + 1
-    if (row := frame.pop(len(names)).first_valid_index()) is not None:
+    *columns, spare = arrow_columns(parts, first_row=skip + 1)[1]
+    if (row := spare.first_valid_index()) is not None:
         raise InputError(f"Row {row:,} {too_long}")
-    reward = roles["reward"][0]
-    if (rewards := frame[names.index(reward)]).dtype.kind == "O":
-        frame = frame[~rewards.isin([reward])]  # Files that were joined end to end repeat their header.
-    return {name: _trimmed(frame.pop(i)) for i, name in enumerate(names)}
+    reward = columns[names.index(roles["reward"][0])]
+    if reward.dtype.kind == "O":  # Files that were joined end to end repeat their header.
+        columns = [column[~reward.isin(roles["reward"])] for column in columns]
+    return dict(zip(names, columns, strict=True))
 
 
-def _trimmed(column: pd.Series) -> pd.Series:
-    if not isinstance(column.dtype, pd.StringDtype):
-        return column
-    codes, texts = pd.factorize(column)
-    places, trimmed = pd.factorize(
-        pd.Index(texts, str).str.normalize("NFC").str.replace("\xa0", " ").str.strip()
-    )
-    labels = pd.Categorical.from_codes(places, trimmed).take(codes, allow_fill=True)
-    return pd.Series(labels.remove_categories([""] if "" in trimmed else []), column.index)
+def _cells(column: pd.Series) -> pa.Array:
+    if column.dtype.kind not in "biuf" and column.notna().any():
+        column = column.astype("string[pyarrow]").str.replace("\xa0", " ").str.strip()
+        if not pc.all(pc.string_is_ascii(pa.array(column))).as_py():
+            column = column.str.normalize("NFC")
+        column = column.mask(column == "")
+    return pa.array(column) if column.notna().any() else pa.nulls(len(column))
 
 
 def _header(lines: list[str], options: LogOptions) -> tuple[str, int, list[list[str]]]:

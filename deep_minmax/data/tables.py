@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from deep_minmax.core.errors import InputError
@@ -41,18 +42,30 @@ def parquet_columns(paths: list[Path], request: Request) -> dict[str, pd.Series]
             rows = file.metadata.num_rows
             check_memory(8 * rows * file.metadata.num_columns, f"The {rows:,} rows of {path}")
             tables.append(file.read(use_threads=False))
-    table, depth = pa.concat_tables(tables, promote_options="permissive"), 0
-    del tables
+    names, columns = arrow_columns(tables)
+    assign_roles(names, request.options, spread=True)  # Refuses a name that is there twice.
+    return dict(zip(names, columns, strict=True))
+
+
+def arrow_columns(parts: list[pa.Table], first_row: int = 1) -> tuple[list[str], list[pd.Series]]:
+    """The names and columns of these tables, end to end. The list is emptied, to free memory."""
+    table, depth = pa.concat_tables(parts, promote_options="permissive"), 0
+    parts.clear()
     while any(map(pa.types.is_struct, table.schema.types)):
         check_depth(depth := depth + 1)
         table = table.flatten()
-    assign_roles(table.column_names, request.options, spread=True)  # Refuses a name that is there twice.
-    index, columns = pd.RangeIndex(1, len(table) + 1), {}
-    for name in table.column_names:
-        columns[name] = table.column(0).to_pandas(strings_to_categorical=True).set_axis(index)
-        table = table.remove_column(0)
-        pa.default_memory_pool().release_unused()
-    return columns
+    index, columns = pd.RangeIndex(first_row, first_row + len(table)), []
+    for cells in table.columns:
+        # Numbers stay in Arrow, uncopied, unless they hold a NaN, which Arrow doesn't take for a blank.
+        is_number = pa.types.is_integer(cells.type) or pa.types.is_float64(cells.type)
+        if is_number and not pc.any(pc.is_nan(cells)).as_py():
+            columns.append(pd.Series(pd.arrays.ArrowExtensionArray(cells), index))
+        elif pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+            columns.append(pd.Series(pd.arrays.ArrowStringArray(cells), index))
+        else:
+            columns.append(cells.to_pandas().set_axis(index))
+    pa.default_memory_pool().release_unused()
+    return table.column_names, columns
 
 
 def read_dataframe(frame: pd.DataFrame, request: Request, origin: Origin | None = None) -> Steps:
@@ -74,8 +87,8 @@ def read_table(columns: dict[str, pd.Series], request: Request, origin: Origin) 
     filled = np.any([columns[name].notna() for name in used - set(roles.get("episode", ()))], axis=0)
     if not filled.any():
         raise empty_log(origin)
-    for name, column in columns.items():
-        columns[name] = (column if filled.all() else column[filled]).rename(name)
+    for name in columns:
+        columns[name] = (columns[name] if filled.all() else columns[name][filled]).rename(name)
     cells = Cells(options.decimal or ".", options.thousands, options.date_order)
 
     fields: dict[str, Any] = {
@@ -90,11 +103,11 @@ def read_table(columns: dict[str, pd.Series], request: Request, origin: Origin) 
     fields["action"], labels = _actions([columns[name] for name in roles["action"]], cells, request, origin)
     _blank_flags_as_false(fields)
     extra = _extra(columns, roles, fields, cells)
-    for name in set(columns) - {*roles["observation"], *roles.get("next_observation", ())}:
-        del columns[name]
     described, fields["observation"], fields["next_observation"], notes = observed.read(
         columns, roles, cells, options, is_text=origin.format == "csv"
     )
+    columns.clear()
+    pa.default_memory_pool().release_unused()
     table = Table(described, action_names=tuple(roles["action"]))
     request = replace(request, observation_space=request.observation_space or table.space())
     steps = steps_from(lambda role: fields.pop(role, None), request, origin)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.data import csv_files
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.summary import fingerprint
 from deep_minmax.data.table import Table
@@ -160,9 +161,9 @@ def test_other_kinds_of_column(stays, cells):
     assert data.frame(data.obs).Age.tolist() == stays.Age.tolist()
 
 
-def test_a_label_far_down_a_column_of_digits(tmp_path):
-    rows = 140_000  # pandas picks a type for each block of rows.
-    (tmp_path / "log.csv").write_text("obs,action,reward\n" + "01,0,1\n" * rows * 2 + "many,1,0\n")
+def test_a_label_far_down_a_column_of_digits(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_files, "_BLOCK_CELLS", 1)  # pandas picks a type for each block of rows.
+    (tmp_path / "log.csv").write_text("obs,action,reward\n" + "01,0,1\n" * 40 + "many,1,0\n")
     data = load_dataset(tmp_path / "log.csv", categories=["obs"])
     assert data.table.columns[0].labels == ("01", "many")
 

@@ -4,6 +4,7 @@ import pytest
 from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.data import csv_files
 from deep_minmax.data.load import load_dataset
 
 SMALL = "episode,step,obs,action,reward,terminated\n0,0,0.5,1,1.5,0\n0,1,0.25,0,{},1\n"
@@ -54,6 +55,13 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("how", SAVED_AS)
 def test_a_file_as_people_save_it_gives_the_clean_result(log, read, how):
+    log.check(read(SAVED_AS[how](log.table())))
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_blocks_dont_show(make_log, read, how, monkeypatch):
+    monkeypatch.setattr(csv_files, "_BLOCK_CELLS", 1)
+    log = make_log([20, 30, 7], [True, False, True], discrete=True)
     log.check(read(SAVED_AS[how](log.table())))
 
 
