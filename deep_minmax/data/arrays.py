@@ -4,6 +4,7 @@ import math
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from deep_minmax.data import saved
 from deep_minmax.data.extra import stored
 from deep_minmax.data.limits import MAX_ACTIONS, check_depth, check_memory, reading
 from deep_minmax.data.names import VECTORS, assign_roles, has_next_keys
+from deep_minmax.data.options import ROLES
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
@@ -34,7 +36,10 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
         count = len(_loaded(arrays[roles["reward"][0]]))
         columns = {name: _column(values, count) for name, values in arrays.items()}
         series = {name: _series(values) for name, values in columns.items() if values is not None}
-        return read_table(series, request, origin)
+        # Each array's role is settled: none is one of several numbered columns.
+        named = {role: roles.get(role, "") for role in ROLES if role != "step"}
+        options = replace(request.options, columns=dict(request.options.columns) | named)
+        return read_table(series, replace(request, options=options), origin)
 
     def fetch(role: str) -> Any:
         parts = [arrays[name] for name in roles.get(role, [])]
