@@ -34,6 +34,10 @@ def check_depth(depth: int) -> None:
         raise InputError(f"The log is nested more than {MAX_DEPTH} levels deep. Store it flatter.")
 
 
+def is_image(shape: tuple[int, ...]) -> bool:
+    return sum(side > 4 for side in shape) > 1 and math.prod(shape) > MAX_PIXELS
+
+
 def check_observation_space(space: Space, has_encoder: bool) -> None:
     """Refuse observations that the networks can't take."""
     features = 0
@@ -48,9 +52,12 @@ def check_observation_space(space: Space, has_encoder: bool) -> None:
             features += int(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec.sum())
         else:
             features += math.prod(shape)
-        is_image = sum(side > 4 for side in shape) > 1 and math.prod(shape) > MAX_PIXELS
-        if not has_encoder and (is_image or features > MAX_FEATURES):
-            size = f"include images of shape {shape}" if is_image else f"have over {MAX_FEATURES:,} features"
+        if not has_encoder and (is_image(shape) or features > MAX_FEATURES):
+            size = (
+                f"include images of shape {shape}"
+                if is_image(shape)
+                else f"have over {MAX_FEATURES:,} features"
+            )
             raise InputError(
                 f"The observations {size}, too many values to learn from directly. Name an encoder that maps "
                 "a batch of observations to [batch, features], with `encoder=`."

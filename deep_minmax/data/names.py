@@ -71,12 +71,8 @@ def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> dic
     """Role -> names. With `spread`, a vector may take several: obs_0, obs_1, ..."""
     roles = {}
     for role in _USUAL:
-        if (patterns := _patterns(options, role)) is not None:
-            roles[role] = _matching(names, patterns)
-            if missing := [pattern for pattern in patterns if not _matching(names, [pattern])]:
-                raise InputError(
-                    f"log.columns.{role} names {listed(missing)}, but the log has {listed(names)}."
-                )
+        if (named := named_by_user(names, options, role)) is not None:
+            roles[role] = named
             if len(roles[role]) > 1 and role not in (*VECTORS, "probability", "episode"):
                 raise InputError(f"log.columns.{role} matches {listed(roles[role])}. Name one of them.")
     if has_next_keys(names):
@@ -99,6 +95,14 @@ def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> dic
         if twice := [name for name in found if names.count(name) > 1]:
             raise InputError(f"The log has two columns named {twice[0]!r}, for its {role}. Rename one.")
     return {role: found for role, found in roles.items() if found}
+
+
+def named_by_user(names: Sequence[str], options: LogOptions, role: str) -> list[str] | None:
+    if (patterns := _patterns(options, role)) is None:
+        return None
+    if missing := [pattern for pattern in patterns if not _matching(names, [pattern])]:
+        raise InputError(f"log.columns.{role} names {listed(missing)}, but the log has {listed(names)}.")
+    return _matching(names, patterns)
 
 
 def _patterns(options: LogOptions, role: str) -> list[str] | None:
