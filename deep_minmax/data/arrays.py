@@ -20,7 +20,7 @@ from deep_minmax.data.options import ROLES
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.steps import Steps, counted, last_rows, steps_from
+from deep_minmax.data.steps import Steps, counted, steps_from
 from deep_minmax.data.table import with_tuples
 from deep_minmax.data.tables import read_table
 from deep_minmax.data.transitions import Origin, Transitions
@@ -63,14 +63,6 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
     for name in arrays:
         if name not in used and "/" not in name and (values := _column(arrays[name], len(steps))) is not None:
             steps.extra |= stored(name, values)
-    return steps
-
-
-def read_tensordict(batch: Any, request: Request) -> Steps:
-    """A TensorDict of [steps], or of [trajectories, steps]."""
-    steps = read_arrays(batch.reshape(-1).to_dict(), request, Origin("tensordict", "tensordict"))
-    if len(batch.batch_size) > 1 and steps.episode is None:
-        steps.last = last_rows([batch.batch_size[-1]] * math.prod(batch.batch_size[:-1]))
     return steps
 
 

@@ -8,11 +8,12 @@ which of a format's fields is which, and hands them to one of these, under the n
     stored_episodes.gather(episodes, ...)           a format that stores each episode apart
 
 It may then set fields of the `Steps`, such as `action_space` or `notes`. It sorts, pairs and checks nothing.
+Other libraries' logs go through `formats`, whose readers first undo how each library stores its rows.
 """
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,13 @@ import pandas as pd
 from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.arrays import read_arrays, read_npz, read_tensordict
+from deep_minmax.data.arrays import read_arrays, read_npz
 from deep_minmax.data.checks import check_shapes, check_values, to_transitions, with_encoder
 from deep_minmax.data.csv_files import read_csv
 from deep_minmax.data.episodes import is_one_step, settle_episodes
 from deep_minmax.data.fillers import fill_rewards, remove_fillers
+from deep_minmax.data.formats import reagent, rlds, torchrl
+from deep_minmax.data.limits import reading
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.ordering import put_in_order
 from deep_minmax.data.request import Request
@@ -87,20 +90,26 @@ def _is_a(source: Any, module: str, name: str) -> bool:
 def _read(source: Any, request: Request) -> Steps | Transitions:
     # Minari and h5py are slow to import, so their readers are imported when they are needed.
     if _is_a(source, "tensordict", "TensorDictBase"):
-        return read_tensordict(source, request)
+        return torchrl.from_tensordict(source, request).steps(request, "tensordict")
     if isinstance(source, Mapping):
         return read_arrays(source, request, Origin())
+    if isinstance(source, pd.DataFrame) and reagent.holds_maps(source):
+        with reading("The dataframe", "a ReAgent table"):
+            return reagent.read(source).steps(request, "dataframe")
     if isinstance(source, pd.DataFrame):
         return read_dataframe(source, request)
     if _is_a(source, "minari", "MinariDataset"):
         from deep_minmax.data.minari_logs import read_minari
 
         return read_minari(source.storage.data_path, request, source.id, source.episode_indices)
+    if isinstance(source, Iterable) and not isinstance(source, str | bytes) and not hasattr(source, "shape"):
+        with reading("The sequence", "RLDS episodes"):
+            return rlds.read(source, request).steps(request, "episodes")
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         given = "an empty name" if isinstance(source, str) else f"of type {type(source).__name__}"
         raise InputError(
             f"The dataset is {given}. Give a path, "
-            "a Minari id, a MinariDataset, a pandas dataframe, or a mapping of arrays."
+            "a Minari id, a MinariDataset, a pandas dataframe, a mapping of arrays, or RLDS episodes."
         )
     path = Path(os.path.expanduser(source))
     if not os.path.isfile(path) or path.name in ("main_data.hdf5", "metadata.json"):
@@ -111,7 +120,10 @@ def _read(source: Any, request: Request) -> Steps | Transitions:
         )
         if folder is not None:
             return read_minari(folder, request, str(source))
-    return _read_file(path, request)
+    from deep_minmax.data.formats.catalog import read_path
+
+    steps = read_path(path, request)
+    return _read_file(path, request) if steps is None else steps
 
 
 def _read_file(path: Path, request: Request) -> Steps | Transitions:
@@ -120,7 +132,7 @@ def _read_file(path: Path, request: Request) -> Steps | Transitions:
         return read_parquet(path, request)
     if not path.is_file():
         raise InputError(
-            f"{path} is a folder with no Minari dataset (data/metadata.json) and no Parquet files in it. "
+            f"{path} is a folder with no Minari dataset (data/metadata.json) or other log in it. "
             "Give the dataset's own folder, or a file."
         )
     if suffix in (".h5", ".hdf5", ".hdf"):

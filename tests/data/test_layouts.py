@@ -148,11 +148,8 @@ class Batch:
     def __init__(self, content, batch_size):
         self.content, self.batch_size = content, batch_size
 
-    def reshape(self, _):
-        return self
-
-    def to_dict(self):
-        return self.content
+    def items(self, include_nested, leaves_only):
+        return self.content.items()
 
 
 def test_torchrls_keys(log, monkeypatch):
@@ -175,7 +172,11 @@ def test_torchrls_keys(log, monkeypatch):
     log.check(load_dataset(root | {("next", name): values for name, values in following.items()}))
     module = type("Module", (), {"TensorDictBase": Batch})
     monkeypatch.setitem(sys.modules, "tensordict", module)
-    log.check(load_dataset(Batch(root | {"next": following}, [len(action)])))
+    log.check(
+        load_dataset(
+            Batch(root | {("next", name): values for name, values in following.items()}, [len(action)])
+        )
+    )
 
 
 @pytest.mark.parametrize("name", ["Charted", "timestamp", "day"])
