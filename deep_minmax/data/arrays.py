@@ -32,14 +32,6 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
     """Arrays under D4RL's keys, TorchRL's, or any other name that a table's column could have."""
     arrays = _by_path(arrays)
     roles = assign_roles(list(arrays), request.options, spread=False)
-    if _is_a_table(arrays, roles):
-        count = len(_loaded(arrays[roles["reward"][0]]))
-        columns = {name: _column(values, count) for name, values in arrays.items()}
-        series = {name: _series(values) for name, values in columns.items() if values is not None}
-        # Each array's role is settled: none is one of several numbered columns.
-        named = {role: roles.get(role, "") for role in ROLES if role != "step"}
-        options = replace(request.options, columns=dict(request.options.columns) | named)
-        return read_table(series, replace(request, options=options), origin)
 
     def fetch(role: str) -> Any:
         parts = [arrays[name] for name in roles.get(role, [])]
@@ -51,6 +43,17 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
         if len(parts) > 1:
             return np.column_stack([numeric(part, f"the {role} field")[:] for part in parts])
         return _loaded(parts[0]).reshape(-1) if role == "step" else parts[0]
+
+    if _is_a_table(arrays, roles):
+        count = len(_loaded(arrays[roles["reward"][0]]))
+        columns = {name: _column(values, count) for name, values in arrays.items()}
+        series = {name: _series(values) for name, values in columns.items() if values is not None}
+        # Each array's role is settled: none is one of several numbered columns.
+        named = {role: roles.get(role, "") for role in ROLES if role != "step"}
+        options = replace(request.options, columns=dict(request.options.columns) | named)
+        steps = read_table(series, replace(request, options=options), origin)
+        steps.episode = fetch("episode")  # Arrays' ids sort as plain text, and a table's by their numbers.
+        return steps
 
     steps = steps_from(fetch, request, origin)
     steps.step_name = roles.get("step", ["step"])[0]

@@ -38,7 +38,9 @@ def parquet_columns(paths: list[Path], request: Request) -> dict[str, pd.Series]
     """The files' rows, end to end. A struct column `obs` becomes `obs.x`, `obs.y`."""
     tables = []
     for path in paths:
-        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
+        with pq.ParquetFile(
+            path, pre_buffer=False, buffer_size=2**16, page_checksum_verification=True
+        ) as file:
             rows = file.metadata.num_rows
             check_memory(8 * rows * file.metadata.num_columns, f"The {rows:,} rows of {path}")
             tables.append(file.read(use_threads=False))
@@ -57,7 +59,7 @@ def arrow_columns(parts: list[pa.Table], first_row: int = 1) -> tuple[list[str],
     index, columns = pd.RangeIndex(first_row, first_row + len(table)), []
     for cells in table.columns:
         # Numbers stay in Arrow, uncopied, unless they hold a NaN, which Arrow doesn't take for a blank.
-        is_number = pa.types.is_integer(cells.type) or pa.types.is_float64(cells.type)
+        is_number = pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64())
         if is_number and not pc.any(pc.is_nan(cells)).as_py():
             columns.append(pd.Series(pd.arrays.ArrowExtensionArray(cells), index))
         elif pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
