@@ -87,7 +87,11 @@ def share_following_on(obs: Array, rows: Array, others: Array, ordinary: Array) 
 def starts_follow_on(obs: Array, last: Array) -> bool:
     """Whether episodes begin where the one before ended: one long trajectory, cut into pieces."""
     ends = np.flatnonzero(last[:-1])
-    return len(ends) >= 8 and follows_on(obs, ends, ends + 1, ~last)
+    if len(ends) < 8 or not len(rows := _sample(np.flatnonzero(~last[:-1]), obs)):
+        return False
+    # A patient's age never moves, and is near the next patient's if the table is sorted by it.
+    moves = (obs[rows] != obs[rows + 1]).any(axis=0)
+    return bool(moves.any()) and follows_on(obs if moves.all() else obs[:, moves], ends, ends + 1, ~last)
 
 
 def stays_away(obs: Array, rows: Array, starts: Array, ordinary: Array) -> Array:

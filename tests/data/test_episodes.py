@@ -205,6 +205,12 @@ def test_one_trajectory_cut_at_goals_has_no_resets():
     assert len(load_dataset(few)) == 180
 
 
+def test_a_table_sorted_by_a_fixed_trait_has_true_starts():
+    arrays = walks(40, 10)
+    arrays["observations"] = np.column_stack([np.repeat(np.arange(40), 10), arrays["actions"]])
+    assert "not resets" not in warnings_of(arrays)
+
+
 def test_a_shuffled_buffer_has_no_known_starts(make_log):
     order = np.random.default_rng(0).permutation(100)
     arrays = make_log([50, 50], [False, True]).flat()
