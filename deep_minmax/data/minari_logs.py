@@ -11,6 +11,9 @@ import os
 import re
 import sys
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,7 @@ from minari.serialization import deserialize_space  # type: ignore[import-untype
 from PIL import Image
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.data.formats.columns import arrow_values
 from deep_minmax.data.hdf5 import Field, open_file
 from deep_minmax.data.limits import (
     MAX_METADATA_BYTES,
@@ -33,13 +37,16 @@ from deep_minmax.data.limits import (
     reading,
     supported_action_space,
 )
+from deep_minmax.data.names import listed
 from deep_minmax.data.request import Request
 from deep_minmax.data.spaces import Array, Space, leaves, width
-from deep_minmax.data.steps import Steps
+from deep_minmax.data.steps import Steps, step_numbers
 from deep_minmax.data.stored_episodes import Episode, check_episode_count, gather
+from deep_minmax.data.table import Column, Table
 from deep_minmax.data.transitions import Origin
 
 _PROBABILITY = "action_probability"
+_SCORE_MARGIN = 25  # A log may score this far below random play's 0, or above the expert's 100.
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)  # An episode is too small to share out.
 
 
@@ -109,41 +116,92 @@ def read_minari(folder: Path, request: Request, source: str, indices: Iterable[i
         if (folder / "metadata.json").stat().st_size > MAX_METADATA_BYTES:
             raise InputError(f"{source} has over {MAX_METADATA_BYTES >> 20} MiB of metadata. Write it again.")
         metadata = json.loads((folder / "metadata.json").read_bytes())
-        env_spec = json.loads(metadata["env_spec"]) if metadata.get("env_spec") else None
-        space = request.observation_space or _space(metadata, env_spec, "observation_space")
-        action_space = request.action_space or _space(metadata, env_spec, "action_space")
-        request.check(space)
+        logged_in, judged_in = (_env_spec(metadata, key) for key in ("env_spec", "eval_env_spec"))
+        space = request.observation_space or _space(metadata, logged_in, "observation_space")
+        action_space = request.action_space or _space(metadata, logged_in, "action_space")
+        request.check(_with_discrete_text(space, repeat(1)))
         action_space = supported_action_space(action_space)
-        declared = None
-        if indices is None:
-            indices, declared = (
-                range(check_episode_count(metadata["total_episodes"])),
-                metadata.get("total_steps"),
-            )
-            row_bytes = sum(width(leaf) * (1 if leaf.dtype == np.uint8 else 4) for leaf in leaves(space))
-            check_memory(2 * (declared or 0) * row_bytes, f"The {declared} steps of {source}")
+        declared = metadata.get("total_steps") if indices is None else None
+        row_bytes = sum(width(leaf) * (1 if leaf.dtype == np.uint8 else 4) for leaf in leaves(space))
+        check_memory(2 * (declared or 0) * row_bytes, f"The {declared} steps of {source}")
+        indices = range(check_episode_count(metadata["total_episodes"])) if indices is None else indices
         storage = metadata.get("data_format", "hdf5")
         if storage not in ("hdf5", "arrow", "parquet"):
             raise InputError(f"{source} is stored as {storage!r}. Save it as hdf5, arrow or parquet.")
         low, high = (np.float64(metadata.get(f"ref_{end}_score")) for end in ("min", "max"))
-        origin = Origin(
-            source,
-            f"minari/{storage}",
-            env_spec if isinstance(env_spec, dict) else None,
-            (float(low), float(high)) if np.isfinite([low, high]).all() and low != high else None,
-        )
-        numbers = [int(index) for index in indices] if declared is None else indices
-        read = (
-            _hdf5_episodes(folder, numbers, space)
-            if storage == "hdf5"
-            else _arrow_episodes(folder, numbers, space, storage)
-        )
-        with contextlib.closing(read):
-            steps = gather(read, space, action_space, origin)
-    if declared is not None and declared != len(steps.reward):
+        scores = (float(low), float(high)) if np.isfinite([low, high]).all() and low != high else None
+        origin = Origin(source, f"minari/{storage}", judged_in or logged_in, scores)
+        read = _hdf5_episodes if storage == "hdf5" else partial(_arrow_episodes, storage=storage)
+        with contextlib.closing(read(folder, map(int, indices), space)) as episodes:
+            if any(isinstance(leaf, spaces.Text) for leaf in leaves(space)):
+                steps = _gather_with_text(list(episodes), space, action_space, origin)
+                request.check(steps.observation_space)
+            else:
+                steps = gather(episodes, space, action_space, origin)
+    if declared is not None and declared != len(steps):
+        steps.notes.append(f"The metadata declares {declared:,} steps, but the episodes hold {len(steps):,}.")
+    if judged_in not in (None, logged_in):
+        steps.origin = replace(steps.origin, episode_seeds=None)  # They reset the other environment.
         steps.notes.append(
-            f"The metadata declares {declared:,} steps, but the episodes hold {len(steps.reward):,}."
+            "Rollouts use the dataset's evaluation environment, not the one that it was logged in."
         )
+    _note_stale_scores(steps)
+    return steps
+
+
+def _env_spec(metadata: dict[str, Any], key: str) -> dict[str, Any] | None:
+    spec = json.loads(metadata.get(key) or "null")
+    return spec if isinstance(spec, dict) else None
+
+
+def _note_stale_scores(steps: Steps) -> None:
+    """Reference scores outlive changes of the rewards or the time limit, as the log's own score shows."""
+    if steps.origin.reference_scores is None or steps.last is None:
+        return
+    random, expert = steps.origin.reference_scores
+    limit = (steps.origin.env_spec or {}).get("max_episode_steps")
+    in_time = step_numbers(steps.last) < (limit if isinstance(limit, int) else np.inf)
+    returns = np.bincount(
+        np.cumsum(steps.last) - steps.last, steps.reward.reshape(len(steps), -1)[:, 0] * in_time
+    )
+    score = 100 * (returns - random) / (expert - random)
+    if expert < random or abs(score.mean() - 50) > 50 + _SCORE_MARGIN + 3 * score.std() / len(score) ** 0.5:
+        steps.notes.append(
+            f"The reference scores (random {random:.6g}, expert {expert:.6g}) don't fit this log, whose "
+            f"mean return of {returns.mean():.6g} scores {score.mean():.0f}. They may be for another time "
+            "limit or reward: compare returns, not normalized scores."
+        )
+
+
+def _with_discrete_text(space: Space, counts: Iterator[int]) -> Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _with_discrete_text(part, counts)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_with_discrete_text(part, counts) for part in space])
+    return spaces.Discrete(next(counts)) if isinstance(space, spaces.Text) else space
+
+
+def _gather_with_text(episodes: list[Episode], space: Space, action_space: Space, origin: Origin) -> Steps:
+    """Each text, such as a mission, becomes its index among the log's texts, as a table's category does."""
+    columns = []
+    for i, (path, leaf) in enumerate(zip(_leaf_paths(space, "{}"), leaves(space), strict=True)):
+        name = "/".join(path) or "observation"
+        if not isinstance(leaf, spaces.Text):
+            columns.append(
+                Column(name, "vector", shape=leaf.shape) if leaf.shape else Column(name, dtype="int64")
+            )
+            continue
+        labels = np.array(sorted({text for episode in episodes for text in episode.obs[i]}), object)
+        for episode in episodes:
+            episode.obs[i] = labels.searchsorted(episode.obs[i])
+        columns.append(Column(name, "category", tuple(labels)))
+    texts = [column for column in columns if column.kind == "category"]
+    space = _with_discrete_text(space, (len(column.labels) or 1 for column in texts))
+    steps = gather(episodes, space, action_space, origin)
+    steps.table = Table(tuple(columns))
+    steps.notes += [
+        f"{text.name!r} is read as the index of its text in {listed(text.labels)}." for text in texts
+    ]
     return steps
 
 
@@ -186,7 +244,10 @@ def _leaf_paths(space: Space, index_name: str, path: tuple[str, ...] = ()) -> It
 
 
 def _decode(frames: Any, leaf: Space) -> Array:
-    """Minari stores images as JPEG unless told not to."""
+    """Minari stores text as UTF-8, and images as JPEG unless told not to."""
+    if isinstance(leaf, spaces.Text):
+        check_memory(len(frames) * leaf.max_length, "One episode's text")
+        return np.asarray(frames.asstr()[:])
     check_memory(len(frames) * width(leaf), "One episode's images")
     images = np.empty((len(frames), *(leaf.shape or ())), np.uint8)
     for i, frame in enumerate(frames):
@@ -203,8 +264,9 @@ def _hdf5_episodes(folder: Path, indices: Iterable[int], space: Space) -> Genera
     names = ["/".join(("observations", *path)).encode() for path in _leaf_paths(space, "_index_{}")]
     others = (b"actions", b"rewards", b"terminations")
     probability = f"infos/{_PROBABILITY}".encode()
+    parts = dict(zip(names, leaves(space), strict=True))
     fields: dict[bytes, Field] = {}
-    jpeg: dict[bytes, Space] = {}
+    encoded = {name for name, leaf in parts.items() if isinstance(leaf, spaces.Text)}
     seeded = True
     with open_file(folder / "main_data.hdf5") as file:
         root = file.id
@@ -215,16 +277,14 @@ def _hdf5_episodes(folder: Path, indices: Iterable[int], space: Space) -> Genera
                 fields = {name: Field(first[name]) for name in (*names, *others)}
                 if probability in first:
                     fields[probability] = Field(first[probability])
-                jpeg = {
-                    name: leaf
-                    for name, leaf in zip(names, leaves(space), strict=True)
+                encoded |= {
+                    name
+                    for name, leaf in parts.items()
                     if leaf.dtype == np.uint8 and first[name].ndim <= 2 <= len(leaf.shape or ())
                 }
             obs = [
-                _decode(h5py.Group(group)[name], jpeg[name])
-                if name in jpeg
-                else fields[name].read(group, name)
-                for name in names
+                _decode(h5py.Group(group)[name], leaf) if name in encoded else fields[name].read(group, name)
+                for name, leaf in parts.items()
             ]
             action, reward, terminated = (fields[name].read(group, name) for name in others)
             episode = Episode(index, obs, action, reward, terminated)
@@ -275,17 +335,17 @@ def _arrow_episodes(
             for key in path:
                 column = column.field(key)
             obs.append(
-                _decode(column.to_pylist(), leaf) if column.type == pa.binary() else _arrow_values(column)
+                _decode(column.to_pylist(), leaf) if column.type == pa.binary() else arrow_values(column)
             )
         action, reward, terminated = (
-            _arrow_values(batch.column(name))[:count] for name in ("actions", "rewards", "terminations")
+            arrow_values(batch.column(name))[:count] for name in ("actions", "rewards", "terminations")
         )
         episode = Episode(index, obs, action, reward, terminated, seed=metadata.get("seed"))
         if (
             "infos" in batch.schema.names
             and (infos := batch.column("infos")).type.get_field_index(_PROBABILITY) >= 0
         ):
-            episode.probability = _arrow_values(infos.field(_PROBABILITY))
+            episode.probability = arrow_values(infos.field(_PROBABILITY))
         yield episode
 
 
@@ -298,12 +358,3 @@ def _batches(path: str, storage: str) -> list[Any]:
         if reader.metadata.num_rows > 2**20:
             check_memory(8 * reader.metadata.num_rows * reader.metadata.num_columns, path)
         return list(reader.read(use_threads=False).to_batches())
-
-
-def _arrow_values(column: Any) -> Array:
-    """A column of numbers, or of lists of one size, as an array."""
-    is_list = isinstance(column, pa.FixedSizeListArray)
-    values: Array = (column.flatten() if is_list else column).to_numpy(zero_copy_only=False)
-    if values.dtype.kind not in "biuf":
-        raise ValueError(f"a column holds {column.type}, not numbers")
-    return values.reshape(len(column), -1) if is_list else values

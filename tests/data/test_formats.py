@@ -331,3 +331,14 @@ def test_reagents_tables(make_log, tmp_path, kind, timeline):
     log.check(data := load_dataset(source, done="time_limit" if timeline else "terminal"))
     assert (data.action_probability == 0.25).all()
     assert data.table.names == ["state_features.9", "state_features.10"]
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.parametrize("layout", ["old_d3rlpy", "d3rlpy"])
+def test_d3rlpys_whole_actions_are_of_the_kind_that_the_file_declares(make_log, tmp_path, layout, discrete):
+    log = make_log(discrete=True)
+    log.action_space = log.action_space if discrete else spaces.Box(0, 2)
+    # The old layout has a flag, which outranks the actions' type. The current one has only that type.
+    for episode in log.episodes:
+        episode.action = episode.action.astype(int if discrete == (layout == "d3rlpy") else np.float32)
+    assert isinstance(load_dataset(log.write(layout, tmp_path)).action_space, type(log.action_space))

@@ -142,3 +142,44 @@ def test_downloads_happen_on_request_and_a_failed_one_leaves_no_dataset(log, tmp
     log.check(load_dataset("team/small-v0", download=True))
     FolderRemote.online = False
     log.check(load_dataset("team/small-v0", download=True))
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
+def test_a_text_part_is_a_category(log, tmp_path, storage):
+    missions = ["go to the red door", "fetch a key", "go to the red door", "öffne"]
+    log.observation_space = spaces.Dict({"mission": spaces.Text(20), "place": log.observation_space})
+    places = log.flat()["observations"]
+    for episode, mission in zip(log.episodes, missions, strict=True):
+        episode.obs = {"mission": [mission] * len(episode.obs), "place": episode.obs}
+    data = load_dataset(log.minari(tmp_path / "log", storage))
+    assert data.observation_space["mission"] == spaces.Discrete(3)
+    assert data.starts[:, 0].tolist() == [1, 0, 1, 2]
+    assert np.array_equal(data.obs[:, 1:], places)
+    assert data.table.frame(data.starts)["mission"].tolist() == missions
+
+
+def test_the_evaluation_environment_is_the_one_to_roll_out_in(log, tmp_path):
+    logged_in, judged_in = ({"id": "Maze-v0", "max_episode_steps": limit} for limit in (10**6, 300))
+    data = load_dataset(
+        log.minari(tmp_path / "a", env_spec=json.dumps(logged_in), eval_env_spec=json.dumps(judged_in))
+    )
+    assert (data.origin.env_spec, data.origin.episode_seeds) == (judged_in, None)
+    data = load_dataset(log.minari(tmp_path / "b", env_spec=json.dumps(logged_in)))
+    assert (data.origin.env_spec, data.origin.episode_seeds) == (logged_in, (100, 101, 102, 103))
+
+
+@pytest.mark.parametrize(
+    ("limit", "random", "expert", "stale"),
+    [(10, 0, 10, False), (10, 0, 5, True), (5, 0, 5, False), (10, 20, 30, True), (10, 20, 0, True)],
+)
+def test_reference_scores_that_the_log_contradicts_are_named(
+    make_log, tmp_path, limit, random, expert, stale
+):
+    log = make_log([10] * 4)
+    for episode in log.episodes:
+        episode.reward[:] = 1
+    spec = json.dumps({"id": "Pen-v1", "max_episode_steps": limit})
+    data = load_dataset(
+        log.minari(tmp_path / "log", env_spec=spec, ref_min_score=random, ref_max_score=expert)
+    )
+    assert any("reference scores" in note for note in data.notes) == stale
