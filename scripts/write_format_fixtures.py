@@ -56,6 +56,7 @@ def remember(*logs: str) -> None:
 
 
 def torchrl() -> None:
+    import torch
     from torchrl.collectors import Collector
     from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
     from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
@@ -63,6 +64,7 @@ def torchrl() -> None:
     def two_envs() -> Any:
         return SerialEnv(2, lambda: GymWrapper(Walk()))
 
+    torch.manual_seed(0)
     rollout = TransformedEnv(two_envs(), StepCounter()).rollout(20, break_when_any_done=False)
     rollout.memmap("rollout")
     rollout.to_h5("rollout.h5").close()
@@ -78,6 +80,11 @@ def torchrl() -> None:
     for name, buffer in buffers.items():
         buffer.dumps(name)
     remember(*buffers)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(30))  # As PPO's, it holds the latest batch.
+    for batch in Collector(two_envs(), None, frames_per_batch=30, total_frames=60):
+        buffer.extend(batch.reshape(-1))
+    buffer.dumps("one_batch")
+    remember("one_batch")
 
 
 def tianshou() -> None:

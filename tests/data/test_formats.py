@@ -83,6 +83,7 @@ def test_the_log_holds_what_was_played(written, name):
     [
         ("torchrl/full_buffer", 27),
         ("torchrl/full_buffer_2d", 28),
+        ("torchrl/one_batch", 30),
         ("tianshou/full_buffer.hdf5", 27),
         ("tianshou/full_vector.hdf5", 28),
     ],
@@ -90,7 +91,7 @@ def test_the_log_holds_what_was_played(written, name):
 def test_a_full_buffer_is_unwound_and_its_beheaded_episodes_are_dropped(written, name, capacity):
     data = load_dataset(written / name)
     check(data, played(written / name))
-    assert len(data) >= capacity / 2
+    assert len(data) >= capacity / 3
     assert any(note.startswith(f"{capacity - len(data)} steps dropped: the start") for note in data.notes)
 
 
@@ -124,17 +125,21 @@ def test_one_flag_for_both_kinds_of_end_is_asked_about(written, name):
     assert check(load_dataset(written / name, **LIMIT), episodes, knows_next="imitation" in name) == []
 
 
-def test_imitations_old_npz(log, tmp_path):
+@pytest.mark.parametrize("has_infos", [False, True])
+def test_imitations_old_npz(log, tmp_path, has_infos):
+    infos = [{"TimeLimit.truncated": True} if cut else {} for cut in log.flat()["timeouts"]]
+    infos[0]["other"] = Hostile(tmp_path / "ran")
     np.savez(
         tmp_path / "final.npz",
         obs=np.concatenate([e.obs for e in log.episodes]),
         acts=log.flat()["actions"],
         rews=log.flat()["rewards"],
-        infos=np.array([None] * 21),
-        terminal=[True, False, True, False],
+        infos=infos if has_infos else [None] * 21,
+        terminal=[True] * 4 if has_infos else [True, False, True, False],
         indices=[1, 4, 16],
     )
-    log.check(load_dataset(tmp_path / "final.npz", done="terminal"))
+    log.check(load_dataset(tmp_path / "final.npz", done="auto" if has_infos else "terminal"))
+    assert not (tmp_path / "ran").exists()
 
 
 def test_lerobots_copied_last_frame_is_the_final_observation(log, tmp_path):
@@ -310,11 +315,12 @@ def test_reagents_tables(make_log, tmp_path, kind, timeline):
     rows = [
         {
             "mdp_id": str(number),
-            "sequence_number": 1000 + i + i // 4,  # Such as times.
+            "sequence_number": 1000 + 7 * i,  # Such as times.
             "state_features": {10: float(e.obs[i, 1]), 9: float(e.obs[i, 0])},
             "action": dict(enumerate(e.action[i].tolist(), 3)) if timeline else "abc"[e.action[i]],
             "reward": float(e.reward[i]),
             "action_probability": 0.25,
+            "time_diff": 7,
             "metrics": {1: 2.0},
         }
         | ({"next_state_features": dict(enumerate(e.obs[i + 1].tolist(), 9))} if timeline else {})
@@ -331,6 +337,8 @@ def test_reagents_tables(make_log, tmp_path, kind, timeline):
     log.check(data := load_dataset(source, done="time_limit" if timeline else "terminal"))
     assert (data.action_probability == 0.25).all()
     assert data.table.names == ["state_features.9", "state_features.10"]
+    with pytest.raises(InputError, match="'2' lacks the row after sequence number 1007"):
+        load_dataset(frame.drop(index=6))
 
 
 @pytest.mark.parametrize("discrete", [False, True])

@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.data.formats.columns import Log
 
 
@@ -17,8 +18,14 @@ def holds_maps(frame: pd.DataFrame) -> bool:
 
 def read(frame: pd.DataFrame) -> Log:
     frame = frame.reset_index(drop=True)
-    # A sequence number may be a time, so its gaps aren't missing steps.
-    frame["sequence_number"] = frame.groupby("mdp_id")["sequence_number"].rank(method="dense") - 1
+    if "time_diff" in frame:  # Timeline records how far off each next state is.
+        rows = frame.sort_values("sequence_number")
+        gaps = -rows.groupby("mdp_id")["sequence_number"].diff(-1)
+        if (skipping := rows[gaps > rows["time_diff"]]).size:
+            raise InputError(
+                f"Episode {skipping['mdp_id'].iloc[0]!r} lacks the row after sequence number "
+                f"{skipping['sequence_number'].iloc[0]}. Sample the table by mdp_id, not by row."
+            )
     maps = {"observation": _spread(frame, "state_features")}
     if (
         "next_state_features" in frame

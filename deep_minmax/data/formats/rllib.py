@@ -62,8 +62,8 @@ def _unpacked(stored: Any) -> Any:
     (value,) = stored
     if isinstance(value, str):
         value = pa.input_stream(pa.py_buffer(base64.b64decode(value)), compression="lz4").read()
-    if isinstance(value, bytes):
-        return combined([read_pickle(value)], lambda leaf: as_array(leaf[0]))
+    if isinstance(value, bytes) and not isinstance(value := read_pickle(value), Inert):
+        return combined([value], lambda leaf: as_array(leaf[0]))
     return as_array(value) if isinstance(value, Inert) else value
 
 

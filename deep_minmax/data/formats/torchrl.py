@@ -96,7 +96,7 @@ def from_arrays(
     elif exact:
         doubtful = wrapped & changes(stretch)
     else:
-        doubtful = wrapped & (np.arange(count) < _first_resumption(ids))
+        doubtful = wrapped & _may_continue(ids, log.follows_an_end())
     order = np.argsort(ids, kind="stable")
     if "collector/mask" in columns:  # Padding.
         order = order[columns["collector/mask"].reshape(count)[order]]
@@ -105,8 +105,11 @@ def from_arrays(
     return log
 
 
-def _first_resumption(ids: Array) -> int:
-    """Environments take turns in a flat buffer. By the row where one resumes, each has had its first turn."""
-    turns = np.flatnonzero(changes(ids))
+def _may_continue(ids: Array, follows_an_end: Array) -> Array:
+    """[N] bool: where a flat buffer's trajectories may go on from steps that have been overwritten.
+
+    Environments take turns in it. By the row where one resumes, each has had its first turn.
+    """
+    rows, turns = np.arange(len(ids)), np.flatnonzero(changes(ids))
     resumed = np.delete(turns, np.unique(ids[turns], return_index=True)[1])
-    return int(resumed[0]) if len(resumed) else 1
+    return np.asarray(rows < resumed[0] if len(resumed) else (rows == 0) | ~follows_an_end)
