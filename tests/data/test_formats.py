@@ -95,6 +95,25 @@ def test_a_full_buffer_is_unwound_and_its_beheaded_episodes_are_dropped(written,
     assert any(note.startswith(f"{capacity - len(data)} steps dropped: the start") for note in data.notes)
 
 
+@pytest.mark.parametrize("name", ["buffer", "full_buffer", "buffer_2d"])
+def test_torchrls_trajectories_are_traced_where_their_ids_were_not_kept(written, tmp_path, name):
+    folder = shutil.copytree(written / "torchrl" / name, tmp_path / name)
+    shutil.rmtree(folder / "storage/collector")
+    data = load_dataset(folder)
+    check(data, played(written / "torchrl" / name))
+    assert len(data) == len(load_dataset(written / "torchrl" / name))
+
+
+def test_the_unused_rows_of_a_torchrl_scratch_folder_are_no_steps(written, tmp_path):
+    folder = shutil.copytree(written / "torchrl/buffer/storage", tmp_path / "scratch")
+    (folder / "storage_metadata.json").unlink()
+    for file in folder.rglob("*.memmap"):
+        content = file.read_bytes()
+        file.write_bytes(content[: len(content) // 3].ljust(len(content), b"\0"))
+    with pytest.raises(InputError, match="unused rows"):
+        load_dataset(folder)
+
+
 def test_tianshou_without_next_observations(written):
     path = written / "tianshou/no_next.hdf5"
     assert all(len(episode) == 1 for episode in check(load_dataset(path), played(path), knows_next=False))

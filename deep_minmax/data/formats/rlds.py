@@ -34,9 +34,7 @@ def read(episodes: Iterable[Any], request: Request) -> Log:
         if columns[name].dtype.kind in "OSU":  # Such as an instruction.
             labels, columns[name] = np.unique(columns[name], return_inverse=True)
             texts = [label.decode() if isinstance(label, bytes) else str(label) for label in labels]
-            log.notes.append(
-                f"{name!r} is read as the index of its text in {listed(texts)}."
-            )
+            log.notes.append(f"{name!r} is read as the index of its text in {listed(texts)}.")
     flags = {"done": "is_last", "terminated": "is_terminal"}
     log.roles = {role: name for role, name in flags.items() if name in columns}
     arriving = list(log.roles.values())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.formats.columns import Log, changes
+from deep_minmax.data.formats.columns import Log, changes, combined
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
@@ -50,6 +50,10 @@ def read_folder(folder: Path, request: Request) -> Log:
             arrays[name] = np.memmap(file, dtype, "r", shape=tuple(about["shape"]))
     shape = tuple(json.loads((folder / "meta.json").read_bytes()).get("shape", ()))
     if not (folder / "storage_metadata.json").is_file():
+        if shape and shape[0] > 32 and arrays and not any(values[-32:].any() for values in arrays.values()):
+            raise InputError(
+                f"{folder} ends in unused rows, as a buffer's scratch_dir does. Save the buffer with `dumps`."
+            )
         return from_arrays(arrays, request, shape)
     if "next/reward" not in arrays:
         raise InputError(f"{folder} has no next/reward. Dump the buffer with its default checkpointer.")
@@ -90,7 +94,8 @@ def from_arrays(
     parts = [name for name in sorted(columns) if f"next/{name}" in columns and name not in _BOOKKEEPING]
     log.observe(parts, request, "next/")
 
-    ids = next((columns[name].reshape(count) for name in _IDS if name in columns), stretch)
+    named = [columns[name].reshape(count) for name in _IDS if name in columns]
+    ids = named[0] if named else _traced(log, changes(stretch))
     if "step_count" in columns:
         doubtful = columns["step_count"].reshape(count) > 0
     elif exact:
@@ -103,6 +108,25 @@ def from_arrays(
     log.select(order)
     log.number_episodes(changes(ids[order]) | log.follows_a_reset(), doubtful[order])
     return log
+
+
+def _traced(log: Log, first: Array) -> Array:
+    """[N] ids for a log with none: a piece that begins where an unfinished one stopped continues it."""
+    if "next_observation" not in log.roles:
+        return np.cumsum(first)
+
+    def state(role: str, row: int) -> str:
+        return str(combined([log.columns[role]], lambda leaf: leaf[0][row].tobytes()))
+
+    starts = np.flatnonzero(first | log.follows_a_reset())
+    ends, ended = np.append(starts[1:], len(first)) - 1, np.roll(log.follows_an_end(), -1)
+    unfinished: dict[str, int] = {}
+    ids = []
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        ids.append(unfinished.pop(state("observation", start), start))
+        if not ended[end]:
+            unfinished[state("next_observation", end)] = ids[-1]
+    return np.repeat(ids, ends - starts + 1)
 
 
 def _may_continue(ids: Array, follows_an_end: Array) -> Array:
