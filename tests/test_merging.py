@@ -1,11 +1,12 @@
 import math
+from dataclasses import replace
 
 import pytest
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.results.merging import merge
-from deep_minmax.results.result import Estimate, Measured
-from tests.made_up import estimate, result
+from deep_minmax.results.result import Estimate, Measured, Subgroup
+from tests.made_up import clinic, estimate, result
 
 
 def test_policies_and_estimators_end_in_one_ranking():
@@ -33,6 +34,23 @@ def test_seeds_that_disagree_widen_it_and_the_worst_verdict_stands():
     mean = merge(map(result, runs)).estimate()
     assert mean.high - mean.value == pytest.approx(math.hypot(0.6, 1.96 * 2), abs=1e-3)
     assert mean.verdict == "unsupported"
+
+
+def test_unknown_parts_groups_and_cautious_versions_are_averaged_too():
+    first = clinic()
+    bold, cautious = first.estimates[0], first.estimates[0].within_support
+    groups = [replace(group, lift=0.0, low=-0.5) for group in cautious.subgroups]
+    cautious = replace(
+        cautious, value=0.84, low=cautious.low - 0.02, high=cautious.high - 0.02, subgroups=groups
+    )
+    other = replace(bold, seed=1, low=0.54, unknown_below=0.34, escape_chance=0.37, within_support=cautious)
+    merged = merge([first, replace(first, estimates=[other], return_range=(-1.0, 1.0))])
+    mean = merged.estimate("treat everyone")
+    assert (mean.low, mean.unknown_below, mean.margins["coverage"]) == pytest.approx((0.59, 0.29, 0.29))
+    assert (mean.escape_chance, mean.within_support.value) == pytest.approx((0.32, 0.85))
+    assert mean.within_support.subgroups[0] == Subgroup("under 80", 2400, 0.05, -0.5, 0.12)
+    assert (merged.config["by"], merged.return_range) == ("Age", (-1, 1))
+    assert merged.lift("severe only") == first.lift("severe only")
 
 
 def test_a_failed_seed_is_counted_and_weakens_the_verdict():

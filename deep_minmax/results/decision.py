@@ -9,7 +9,7 @@ from typing import Literal
 from deep_minmax.assessment.scores import Z95
 from deep_minmax.results.comparisons import Difference, difference, margins_between, margins_of
 from deep_minmax.results.records import Estimate, Measured
-from deep_minmax.results.wording import finest_margin, point, span, to_margin
+from deep_minmax.results.wording import finest_margin, point, some, span, to_margin
 
 KEEP = "Keep current practice"
 POWER = 0.8  # The chance that the episodes asked for settle it, if the lift is as estimated.
@@ -130,7 +130,9 @@ def decide(estimates: Sequence[Estimate], current: Measured | None) -> Decision 
         return Decision("collect", headline, reasons, nearest.policy, nearest.cautious, nearest.lift, more)
     best = max(candidates, key=lambda each: each.lift.value)
     if all(each.lift.high < 0 for each in candidates):
-        return Decision("keep", f"{KEEP}: it beats every policy that this log can judge", best.reasons())
+        unjudged = [each.policy for each in estimates if not is_eligible(each)]
+        reasons = best.reasons(*([f"The log can't judge {some(unjudged)}."] if unjudged else []))
+        return Decision("keep", f"{KEEP}: it beats every policy that this log can judge", reasons)
     reasons = best.reasons(
         *([_why_unproven(best, count)] if best.lift.low > 0 else []), _why_not_collect(best)
     )

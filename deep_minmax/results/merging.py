@@ -13,9 +13,13 @@ from deep_minmax.assessment.scores import Z95
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.fingerprints import same_input
 from deep_minmax.core.names import flattened
-from deep_minmax.results.result import Estimate, Result, Verdict, to_json
+from deep_minmax.results.comparisons import margins_of
+from deep_minmax.results.records import Estimate, Measured, Subgroup, Verdict
+from deep_minmax.results.result import Result
+from deep_minmax.results.storage import to_json
 
 _WORST_FIRST: list[Verdict | None] = ["unsupported", None, "weak", "supported"]
+_AVERAGED = ("value", "low", "high", "unknown_below", "unknown_above", "escape_chance", "disagreement")
 
 
 def merge(results: Iterable[Result]) -> Result:
@@ -45,14 +49,18 @@ def merge(results: Iterable[Result]) -> Result:
             )
     # Runs may share episodes and start states, so pooling their rollouts would understate the error.
     rollouts = sorted((pair for run in runs for pair in run.rollouts.items()), key=lambda p: p[1].episodes)
+    logged, *_ = logging_policies = [run.logging_policy for run in runs]
+    ends = [end for run in runs for end in run.return_range or ()]
     return replace(
         runs[0],
         estimates=[_average(list(seeds.values())) for seeds in groups.values()],
         rollouts=dict(rollouts),
+        logging_policy=logged and replace(logged, sampling_draws=_mean_draws(filter(None, logging_policies))),
+        return_range=(min(ends), max(ends)) if ends else None,
         self_check=next((run.self_check for run in runs if run.self_check), None),
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         config={
-            "starts": runs[0].config.get("starts"),
+            **{key: runs[0].config.get(key) for key in ("starts", "by", "return_range")},
             "inputs": {name: text for run in runs for name, text in run.config.get("inputs", {}).items()},
             "runs": [run.config for run in runs],
         },
@@ -68,7 +76,8 @@ def _question(result: Result) -> dict[str, Any]:
         "the log": result.log.get("fingerprint"),
         "gamma": result.gamma,
         "horizon": result.horizon,
-        "starts": result.config.get("starts"),
+        **{key: result.config.get(key) for key in ("starts", "by")},
+        "return_range": to_json(result.config.get("return_range")),
         "the set of starts": result.config.get("inputs", {}).get("the set of starts"),
     }
 
@@ -157,33 +166,58 @@ def _average(seeds: Sequence[Estimate]) -> Estimate:
         return seeds[0]
     worst = min(finished, key=lambda estimate: _WORST_FIRST.index(estimate.verdict))
     values = [estimate.value for estimate in finished]
-    value = fmean(values)
     margins = {
         source: math.sqrt(fmean(estimate.margins.get(source, 0.0) ** 2 for estimate in finished))
         for source in worst.margins
     }
-    low, high = fmean(e.low for e in finished), fmean(e.high for e in finished)
+    means: dict[str, Any] = {
+        name: fmean(getattr(estimate, name) for estimate in finished) for name in _AVERAGED
+    }
+    if unknown := max(means["unknown_below"], means["unknown_above"]):
+        margins["coverage"] = unknown
+    mean = replace(worst, **means, margins=margins)
     spread = Z95 * stdev(values) if len(values) > 1 else 0.0
     if margins and spread > margins.get("fitting", 0.0):
         # Seeds that disagree show a fitting error that the single runs missed.
-        before = math.hypot(*margins.values())
-        margins["fitting"] = spread
-        growth = math.hypot(*margins.values()) - before if math.isfinite(before) else 0.0
-        low, high = low - growth, high + growth
+        wider = replace(mean, margins=margins | {"fitting": spread})
+        before = margins_of(mean).error
+        growth = margins_of(wider).error - before if math.isfinite(before) else 0.0
+        mean = replace(wider, low=mean.low - growth, high=mean.high + growth)
     verdict, reasons = worst.verdict, list(worst.reasons)
     if len(finished) < len(seeds):
         verdict = "weak" if verdict == "supported" else verdict
         reasons.append(f"{len(seeds) - len(finished)} of {len(seeds)} seeds failed and are left out.")
-    draws = [estimate.sampling_draws for estimate in finished]
+    # On a seed that found no gap, the policy is its own cautious version.
+    cautious = [estimate.within_support or estimate for estimate in finished]
     return replace(
-        worst,
-        value=value,
-        low=low,
-        high=high,
+        mean,
         verdict=verdict,
         reasons=reasons,
-        margins=margins,
-        sampling_draws=np.mean(draws, axis=0).tolist() if len(set(map(len, draws))) == 1 else [],
+        sampling_draws=_mean_draws(finished),
+        gaps=worst.gaps or next((estimate.gaps for estimate in finished if estimate.gaps), []),
+        subgroups=_mean_subgroups(finished),
+        within_support=_average(cautious) if any(each.within_support for each in finished) else None,
         seconds=sum(estimate.seconds for estimate in seeds),
         seed_values=[estimate.value for estimate in seeds],
     )
+
+
+def _mean_draws(seeds: Iterable[Estimate | Measured]) -> list[float]:
+    draws = [each.sampling_draws for each in seeds]
+    return list(np.mean(draws, axis=0).tolist()) if len(set(map(len, draws))) == 1 else []
+
+
+def _mean_subgroups(seeds: Sequence[Estimate]) -> list[Subgroup]:
+    """Each group's mean lift, in an interval that spans every seed's."""
+    by_label: dict[str, list[Subgroup]] = defaultdict(list)
+    for group in (group for estimate in seeds for group in estimate.subgroups):
+        by_label[group.label].append(group)
+    return [
+        replace(
+            groups[0],
+            lift=fmean(group.lift for group in groups),
+            low=min(group.low for group in groups),
+            high=max(group.high for group in groups),
+        )
+        for groups in by_label.values()
+    ]

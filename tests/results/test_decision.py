@@ -113,6 +113,11 @@ def test_current_practice_is_kept_with_the_reason(policy, current, words):
     assert words in " ".join([kept.headline, *kept.reasons])
 
 
+def test_keeping_current_practice_names_what_could_not_be_judged():
+    kept = decision(estimate("poor", 5.0), estimate("far", 50.0, "unsupported"))
+    assert kept.reasons[-1] == "The log can't judge far."
+
+
 def test_the_episodes_asked_for_are_those_of_a_power_calculation():
     # A lift of one standard error needs (1.96 + 0.84)² = 7.85 times the episodes.
     asked = decision(leaving("a", 11.0, below=0, sampling=Z))
