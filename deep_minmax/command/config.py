@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
@@ -19,6 +19,7 @@ Episodes = Annotated[int, Field(ge=0, description="a whole number, at least 0")]
 Seed = Annotated[int, Field(ge=0, lt=2**32, description="a whole number between 0 and 2³² − 1")]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu or cuda")]
 Starts = Annotated[str, Field(pattern=r"^(log|env|.+\.npy)$", description="log, env or a .npy file")]
+Horizon = Annotated[PositiveInt | Literal["env"], Field(description="a positive whole number, or env")]
 NEEDS = {
     "evaluate": ("dataset", "policy"),
     "collect": ("env", "policy", "out"),
@@ -53,7 +54,7 @@ class Config:
     out: str | None = None
     overwrite: bool = False
     gamma: Share = defaults.GAMMA
-    horizon: Count | None = None
+    horizon: Horizon | None = None
     starts: Starts = defaults.STARTS
     env: str | dict[str, Any] | None = None
     encoder: str | None = None

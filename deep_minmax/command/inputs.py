@@ -20,7 +20,9 @@ from deep_minmax.policies.load import load_policies
 from deep_minmax.policies.user_code import load_object
 from deep_minmax.runs import inputs
 from deep_minmax.runs.identity import Identity
-from deep_minmax.simulation.environments import simulator_for
+from deep_minmax.simulation.environments import simulator_for, step_limit
+
+USUAL_STEP_LIMIT = 1000  # That of D4RL's MuJoCo tasks, whose files name no environment.
 
 
 def log(config: Config) -> Transitions:
@@ -37,6 +39,10 @@ def env(config: Config) -> Any:
     return (
         _imported("env", config.env) if isinstance(config.env, str) and ".py:" in config.env else config.env
     )
+
+
+def horizon(config: Config, data: Transitions | None) -> int | None:
+    return (step_limit(data, env(config)) or USUAL_STEP_LIMIT) if config.horizon == "env" else config.horizon
 
 
 def starts(config: Config) -> str | Array:

@@ -30,6 +30,8 @@ def evaluate(config: Config) -> int | None:
 
     data, starts = inputs.log(config), inputs.starts(config)
     policies, env = inputs.bound(data, inputs.policies(config, data)), inputs.env(config)
+    horizon = inputs.horizon(config, data)
+    config = replace(config, horizon=horizon)
     with folders.run_folder(config, inputs.identity(config, data, policies.values())) as folder:
         path = folder.path
         if folder.holds(RESULT_FILE):
@@ -50,7 +52,7 @@ def evaluate(config: Config) -> int | None:
                     seed=config.seed,
                     env=env,
                     starts=starts,
-                    horizon=config.horizon,
+                    horizon=horizon,
                     intervals=config.intervals,
                     self_check=config.self_check,
                     device=config.device,
@@ -104,7 +106,7 @@ def rollout(config: Config) -> int | None:
     begin: dict[str, Any] = {} if isinstance(starts, str) else {"starts": starts}
     if data is not None and config.starts == "log":
         begin = {"starts": data.starts, "reset_seeds": data.origin.episode_seeds}
-    measured, failures = {}, []
+    horizon, measured, failures = inputs.horizon(config, data), {}, []
     with terminal.ProgressBar() as bar:
         for name, policy in inputs.policies(config, data).items():
             try:
@@ -114,7 +116,7 @@ def rollout(config: Config) -> int | None:
                     gamma=config.gamma,
                     episodes=config.rollouts,
                     seed=config.seed,
-                    horizon=config.horizon,
+                    horizon=horizon,
                     observers=(bar,),
                     **begin,
                 )

@@ -88,3 +88,13 @@ make = lambda: Broken
     assert done.status == status
     assert "no licence" in done.out + done.err
     assert Path("run/result.json").exists() == (status == 0)
+
+
+def test_the_d4rl_score_stops_at_the_environments_own_limit(command, evaluate):
+    assert (
+        command(
+            "rollout env=MountainCar-v0 policy=mine.py:left experiment=d4rl_score rollouts=2 out=r"
+        ).status
+        == 0
+    )
+    assert '"value": -200.0' in Path("r/rollouts.json").read_text()  # Each step costs 1.
