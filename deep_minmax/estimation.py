@@ -1,135 +1,217 @@
-"""Running the estimators on a log, in groups of policies that fit in memory, and judging what they give."""
+"""Running the estimators on a log, in groups of policies that fit in memory, and assessing what they give."""
 
 import math
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import torch
+from torch import Tensor
 
-from deep_minmax.assessment.evidence import Evidence, gather
-from deep_minmax.assessment.verdicts import judge
+from deep_minmax.assessment.practice import NAME, Practice, current_practice
+from deep_minmax.assessment.scores import Z95
+from deep_minmax.assessment.verdicts import Assessment, assess, bounds
 from deep_minmax.core.errors import InputError
-from deep_minmax.core.hardware import CPU, free_bytes
+from deep_minmax.core.hardware import CPU, free_bytes, matmul_precision
+from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.estimators import catalog, minimax
-from deep_minmax.estimators.settings import Minimax, Settings, on_the_log_alone
+from deep_minmax.estimators import catalog
+from deep_minmax.estimators.settings import Minimax, Settings
 from deep_minmax.estimators.trained import save_networks
 from deep_minmax.fitting.choices import Choices, draws_kept
-from deep_minmax.fitting.imagination import RefusedStates, can_imagine
-from deep_minmax.fitting.paths import MOST_ROWS
-from deep_minmax.fitting.problem import Fit, Problem, Run
+from deep_minmax.fitting.fit import Fit, histogram
+from deep_minmax.fitting.model_rollouts import can_model
+from deep_minmax.fitting.paths import KEPT_ROWS
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
+from deep_minmax.learning.run import Run
+from deep_minmax.learning.sampling import generator
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.results.result import Estimate
+from deep_minmax.results.records import Estimate, Measured
 
 CPU_GROUP_BYTES = 2 * 2**30
 CPU_GROUP_POLICIES = 12  # A larger stack is no faster, as it falls out of the cache.
-_TRAINING_BYTES = 100 * 2**20  # For each policy: its order of rows, a round of batches, and the audit.
-_JUDGE = "judge"  # The game that is played only to judge other estimators.
+SAMPLING_DRAWS, _BUCKETS = 128, 4096
+_TRAINING_BYTES = 60 * 2**20  # For each policy: its order of rows, and a round of batches.
 
 
 def storage_for(data: Transitions, device: torch.device) -> torch.device:
     """The device itself, or the host where the log would take over a third of the device's memory."""
-    columns = data.features(data.obs[:1]).shape[1] + data.action[0].size + 10
+    columns = data.features(data.obs[:1]).shape[1] + data.action[0].size + 16
     return device if 3 * 4 * columns * len(data) < free_bytes(device) else CPU
 
 
 def group_size(log: Log, device: torch.device) -> int:
-    per_policy = (
-        log.states.shape[0] * (log.action.shape[1] * max(4, 2 + 2 * draws_kept(log)) + 16) + _TRAINING_BYTES
-    )
-    if can_imagine(log):
-        per_policy += 4 * MOST_ROWS * (log.states.shape[1] + 2 * log.action.shape[1] + 8)
-    room = free_bytes(log.states.device) // 3
+    per_policy = len(log.states) * log.action.shape[1] * max(4, 2 + 2 * draws_kept(log))
+    per_policy += 32 * len(log) + _TRAINING_BYTES
+    if can_model(log):
+        per_policy += 4 * KEPT_ROWS * (log.states.shape[1] + 2 * log.action.shape[1] + 8)
+    room = free_bytes(log.storage) // 3
     if device.type == "cpu":
         return max(1, min(min(room, CPU_GROUP_BYTES) // per_policy, CPU_GROUP_POLICIES))
     return max(1, min(room // per_policy, free_bytes(device) // (6 * _TRAINING_BYTES)))
 
 
-def estimate_all(
-    log: Log,
-    policies: Sequence[BoundPolicy],
-    estimators: Mapping[str, Settings],
-    run: Run,
-    *,
-    size: int,
-    judge: Minimax | None,
-    starts: str,
-) -> list[Estimate]:
-    """Every estimator's estimate for every policy, in that order.
+@dataclass(frozen=True, eq=False)
+class Estimation:
+    """The estimates of one log."""
 
-    Intervals rest on a full minimax game. `judge` is played if the estimators have none, and is None
-    for values alone.
-    """
-    judges = [name for name, each in estimators.items() if isinstance(each, Minimax) and each.can_judge]
-    judge_name = (judges[0] if judges else _JUDGE) if judge else None
-    everything = {_JUDGE: judge, **estimators} if judge and not judges else dict(estimators)
+    log: Log
+    run: Run
+    starts: str  # "log", "env" or "given".
+    return_range: tuple[float, float]
+    intervals: bool
+    episodes: Array  # Each episode's number in the user's log, of which this may be a part.
 
-    def estimate(group: Sequence[BoundPolicy], label: str, played: Mapping[str, Settings]) -> list[Estimate]:
-        own = replace(run, policies=[policy.name for policy in group], group=label)
-        choices, failures = Choices.ask(log, group, run.seed, run.observers)
-        if failures and len(policies) == 1:
-            raise InputError(*failures.values())
-        try:
-            return list(
-                _estimate_group(
-                    Problem(log, group, choices, own), failures, played, estimators, judge_name, starts
+    def estimates(
+        self, policies: Sequence[BoundPolicy], estimators: Mapping[str, Settings], size: int, is_alone: bool
+    ) -> Iterator[Estimate]:
+        """In groups of `size`. A policy that fails raises only if it `is_alone` in the evaluation."""
+        groups = math.ceil(len(policies) / size)
+        for index in range(groups):
+            group = policies[index * len(policies) // groups : (index + 1) * len(policies) // groups]
+            run = replace(self.run, policies=[policy.name for policy in group])
+            choices, failures = Choices.ask(self.log, group, run)
+            if failures and is_alone:
+                raise InputError(*failures.values())
+            for name in estimators:
+                yield from (
+                    self._estimate(policy, name, Fit(math.nan, why)) for policy, why in failures.items()
                 )
-            )
-        except RefusedStates as refusal:
-            refusing = refusal.policies
-        # They train apart, so that the others keep their imagined rows.
-        del choices
-        others = [policy for policy in group if policy.name not in refusing]
-        plain = {name: on_the_log_alone(each) for name, each in played.items()}
-        return (estimate(others, f"{label}a", played) if others else []) + estimate(
-            [policy for policy in group if policy.name in refusing], f"{label}b", plain
+            if working := [k for k, policy in enumerate(group) if policy.name not in failures]:
+                # Only training is done at reduced precision, whatever the caller has set.
+                with matmul_precision(False):
+                    found = self._of_group(Problem(self.log, group, choices, run).only(working), estimators)
+                yield from found
+
+    @cached_property
+    def practice(self) -> Practice:
+        with matmul_precision(False):
+            return current_practice(self.log, self.run, self.log.scaled(self.return_range[0]), self.intervals)
+
+    def logging_policy(self) -> Measured:
+        log, practice, episodes = self.log, self.practice, self.log.data.n_episodes
+        value, terms = log.returns(practice.value), log.reward_unit * practice.terms
+        error = float(terms.norm()) * math.sqrt(episodes / (episodes - 1)) if episodes > 1 else math.nan
+        worst, best = bounds(log, value, practice.support, self.return_range)
+        return Measured(
+            value, error, episodes, self._draws(terms), max(value - worst, 0), max(best - value, 0)
         )
 
-    found, groups, names = [], math.ceil(len(policies) / size), [policy.name for policy in policies]
-    for index in range(groups):
-        group = policies[index * len(policies) // groups : (index + 1) * len(policies) // groups]
-        found += estimate(group, str(index), everything)
-    return sorted(found, key=lambda each: (list(estimators).index(each.estimator), names.index(each.policy)))
+    def self_check(self) -> Estimate | None:
+        """The log's own actions, evaluated like a policy's. Its interval is for the logged returns."""
+        if not self.intervals or (fit := self.practice.fit) is None:
+            return None
+        gap, error = (self.log.reward_unit * each for each in self.practice.discrepancy)
+        margin = Z95 * math.hypot(error, self.log.reward_unit * float(self.practice.terms.norm()))
+        passed = not self.practice.self_check_bias
+        return Estimate(
+            NAME,
+            "minimax",
+            fit.value,
+            fit.value - margin,
+            fit.value + margin,
+            "supported" if passed else "weak",
+            [f"It is {gap:+.3g} from the logged returns, {'within' if passed else 'beyond'} their noise."],
+            seed=self.run.seed,
+        )
 
-
-def _estimate_group(
-    problem: Problem,
-    failures: Mapping[str, str],
-    everything: Mapping[str, Settings],
-    estimators: Container[str],
-    judge_name: str | None,
-    starts: str,
-) -> Iterator[Estimate]:
-    """Run `everything`, and report those of it that are `estimators`."""
-    log, policies, run = problem.log, problem.policies, problem.run
-    fits: dict[str, list[Fit]] = {}
-    seconds: dict[str, float] = {}
-    evidence: list[tuple[Evidence, list[float]]] = []
-    for name, settings in everything.items():
-        began, own = time.perf_counter(), replace(problem, run=replace(run, estimator=name))
-        if isinstance(settings, Minimax):
-            game = minimax.play(settings, catalog.as_seen_by(settings, own), for_intervals=name == judge_name)
-            evidence = gather(game, settings.weight_bound, starts) if name == judge_name else evidence
-            if name in estimators:
-                save_networks(game, settings, skip=failures)
-            fits[name] = game.fits
-        else:
+    def _of_group(self, problem: Problem, estimators: Mapping[str, Settings]) -> list[Estimate]:
+        fits, seconds, assessed = {}, {}, {}
+        for name, settings in estimators.items():
+            began, own = time.perf_counter(), replace(problem, run=replace(problem.run, estimator=name))
             fits[name] = catalog.fit(settings, own)
-        seconds[name] = (time.perf_counter() - began) / len(policies)
+            seconds[name] = (time.perf_counter() - began) / len(problem.policies)
+            save_networks(own, fits[name])
+            assessed[name] = self._assessments(own, settings, fits[name])
+        found = []
+        lenders = self._lenders(problem, fits, assessed) if self.intervals else {}
+        for name in estimators:
+            for k, (policy, fit) in enumerate(zip(problem.run.policies, fits[name], strict=True)):
+                estimate = replace(self._estimate(policy, name, fit), seconds=seconds[name])
+                if self.intervals and not fit.failure:
+                    borrowed = lenders[k].around(fit.value) if k in lenders else None
+                    estimate = self._with_interval(estimate, assessed[name].get(k, borrowed))
+                found.append(estimate)
+        return found
 
-    value_range = (log.value_range[0] * log.reward_unit, log.value_range[1] * log.reward_unit)
-    for name in (name for name in everything if name in estimators):
-        for k, policy in enumerate(policies):
-            fit = Fit(math.nan, failures[policy.name]) if policy.name in failures else fits[name][k]
-            details: dict[str, Any] = vars(fit)
-            estimate = Estimate(policy.name, name, seed=run.seed, seconds=seconds[name], **details)
-            if fit.failure:
-                yield replace(estimate, verdict="unsupported", reasons=[fit.failure])
-            elif judge_name:
-                estimate = replace(estimate, sampling_draws=evidence[k][1])
-                yield judge(estimate, evidence[k][0], fits[judge_name][k].value, value_range)
-            else:
-                yield estimate
+    def _assessments(
+        self, problem: Problem, settings: Settings, fits: Sequence[Fit]
+    ) -> dict[int, Assessment]:
+        """Of the fits that have evidence of their own."""
+
+        def refit(stopped: Problem) -> Fit:
+            run = replace(stopped.run, estimator=f"{stopped.run.estimator} (until it leaves the log)")
+            return catalog.fit(settings, replace(stopped, run=run))[0]
+
+        found = {}
+        for k, fit in enumerate(fits if self.intervals else ()):
+            if fit.evidence is not None and not fit.failure:
+                found[k] = assess(
+                    problem.only([k]), fit, refit, self.practice, self.starts, self.return_range
+                )
+            self.run.progress("Assessing", k + 1, len(fits))
+        return found
+
+    def _lenders(
+        self,
+        problem: Problem,
+        fits: Mapping[str, Sequence[Fit]],
+        assessed: Mapping[str, Mapping[int, Assessment]],
+    ) -> dict[int, Assessment]:
+        """The assessment of each policy that fits without evidence borrow: the first, or the default's."""
+        lenders = {k: each for own in reversed(list(assessed.values())) for k, each in own.items()}
+        finished = {k for own in fits.values() for k, fit in enumerate(own) if not fit.failure}
+        if lacking := sorted(finished - lenders.keys()):
+            rest = problem.only(lacking)
+            rest = replace(rest, run=replace(rest.run, estimator="minimax (for intervals)"))
+            found = self._assessments(rest, Minimax(), catalog.fit(Minimax(), rest))
+            lenders |= {lacking[k]: each for k, each in found.items()}
+        return lenders
+
+    def _estimate(self, policy: str, estimator: str, fit: Fit) -> Estimate:
+        estimate = Estimate(policy, estimator, fit.value, failure=fit.failure, seed=self.run.seed)
+        curves, weights = fit.curves, fit.weight_histogram
+        if fit.evidence is not None and not weights:
+            weights = histogram(fit.evidence.weight / fit.evidence.weight.mean())
+        if not curves and not fit.failure:  # Nothing was trained, so there is one point.
+            curves = {"step": [0], "value": [fit.value]}
+            for observer in self.run.observers:
+                observer.metrics(estimator, policy, 0, {"value": fit.value})
+        estimate = replace(estimate, curves=curves, diagnostics=fit.diagnostics, weight_histogram=weights)
+        return replace(estimate, verdict="unsupported", reasons=[fit.failure]) if fit.failure else estimate
+
+    def _with_interval(self, estimate: Estimate, found: Assessment | None) -> Estimate:
+        if found is None:
+            (low, high), reason = self.return_range, "The minimax game that measures its error diverged."
+            return replace(estimate, low=low, high=high, verdict="unsupported", reasons=[reason])
+        (low, high), (below, above), (verdict, reasons) = found.interval, found.unknown, found.verdict()
+        return replace(
+            estimate,
+            value=found.value,
+            low=low,
+            high=high,
+            verdict=verdict,
+            reasons=reasons,
+            margins={"sampling": found.sampling, "fitting": found.fitting, "coverage": max(below, above)},
+            sampling_draws=self._draws(found.terms),
+            diagnostics=found.diagnostics | estimate.diagnostics,
+            escape_chance=found.support.escape_chance,
+            unknown_below=below,
+            unknown_above=above,
+        )
+
+    def _draws(self, terms: Tensor) -> list[float]:
+        """An episode has the same multipliers in every estimate, which pairs errors in a difference."""
+        log = self.log
+        first = (log.block.diff(prepend=log.block[:1] - 1) > 0).nonzero()[:, 0].cpu().numpy()
+        names = torch.tensor(self.episodes[log.data.episode[first]] + log.data.step[first] * 2053)
+        names = torch.cat([names, -1 - torch.arange(len(terms) - len(names))])
+        draws: list[float] = (_multipliers() @ (names % _BUCKETS).bincount(terms, _BUCKETS)).tolist()
+        return draws
+
+
+@cache
+def _multipliers() -> Tensor:
+    return torch.randn(SAMPLING_DRAWS, _BUCKETS, generator=generator("multipliers"), dtype=torch.float64)

@@ -1,34 +1,39 @@
 """`evaluate`: from a log and policies to a Result."""
 
+import hashlib
+import math
 import platform
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from deep_minmax import __version__
-from deep_minmax.assessment.logged import logged_value
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.hardware import choose_device
+from deep_minmax.core.names import digest
 from deep_minmax.core.progress import Observer
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.summary import summarize
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.estimation import estimate_all, group_size, storage_for
+from deep_minmax.estimation import Estimation, group_size, storage_for
 from deep_minmax.estimators.catalog import Estimators, check_log, code_fingerprints, named_estimators
-from deep_minmax.estimators.settings import PRESETS, Minimax
-from deep_minmax.fitting.problem import Run
-from deep_minmax.learning.log import Log
+from deep_minmax.estimators.settings import PRESETS
+from deep_minmax.learning.log import Log, range_of_returns
+from deep_minmax.learning.run import Run
 from deep_minmax.policies.bound import BoundPolicy, bind_to
 from deep_minmax.policies.cloning import clone_logging_policy
+from deep_minmax.policies.greedy import GreedyPolicy
 from deep_minmax.policies.load import load_policies
 from deep_minmax.results.ranking import interval_held, number
 from deep_minmax.results.result import Estimate, Measured, Result
@@ -54,11 +59,13 @@ def evaluate(
     env: EnvSource | None = None,
     starts: Any = defaults.STARTS,
     horizon: int | None = None,
+    return_range: Sequence[float] | None = None,
     intervals: bool = True,
     self_check: bool = False,
     device: str | torch.device = defaults.DEVICE,
     reduced_precision: bool = True,
     checkpoints: str | Path | RunFolder | None = None,
+    cache: str | Path | None = None,
     observers: Iterable[Observer] = (),
 ) -> Result:
     """Estimate each policy's discounted return from a log.
@@ -66,16 +73,19 @@ def evaluate(
     Args:
         data: anything that `load_dataset` reads.
         policies: one policy, or anything that `load_policies` reads, such as a mapping from names.
-        gamma: the discount, in [0, 1). It may be 1 with a `horizon`.
+        gamma: the discount, in [0, 1). It may be 1 with a `horizon`, or where episodes end.
         estimators: names or settings objects. The first is the one that results lead with.
         rollouts: Monte Carlo episodes for each policy, to compare with. They never affect an estimate.
         env: the simulator, where the log names none.
         starts: "log" for its episodes' starts, "env" for the simulator's resets, or observations.
         horizon: the number of steps that count. By default all do.
+        return_range: the lowest and highest return from any state. It bounds what follows where a policy
+            leaves the log. By default it comes from the logged rewards.
         intervals: False gives values alone, sooner.
         self_check: also evaluate a clone of the logging policy, against the log's own returns.
         reduced_precision: train with TF32 or bfloat16 matmuls where the hardware has them.
         checkpoints: a folder to save to and resume from. It keeps the trained networks.
+        cache: a folder for the models that are fitted per log, which other runs on that log then reuse.
     """
     steps_needed(gamma, horizon)
     for name, count in (("rollouts", rollouts), ("seed", seed)):
@@ -84,6 +94,12 @@ def evaluate(
     gamma, seed, horizon = float(gamma), int(seed), None if horizon is None else int(horizon)
     chosen, where, observers = named_estimators(estimators), choose_device(device), tuple(observers)
     data = load_dataset(data)
+    if data.one_step and horizon != 1:
+        raise InputError(
+            "This log has no episodes: no ids, ends or next observations. If each row is a decision of its "
+            "own, give horizon=1. Otherwise name the columns that tell episodes apart, as in "
+            "log.columns.episode=Stay."
+        )
     summary = summarize(data)
     bound = [_bound(data, policy, name) for name, policy in load_policies(policies, data=data).items()]
     notes = [note for policy in bound for note in policy.notes]
@@ -99,7 +115,8 @@ def evaluate(
                 raise InputError(str(cause)) from error
             notes.append(f"There are no rollouts to compare with. {error}")
     first = start_rows(data, starts, simulator, seed)
-    log = Log.build(data, first, gamma, horizon, storage_for(data, where))
+    log = Log.build(data, first, gamma, horizon, storage_for(data, where), seed)
+    possible = _checked_range(return_range) or range_of_returns(data, data.reward, gamma, horizon)
     for settings in chosen.values():
         check_log(settings, log)
 
@@ -108,6 +125,7 @@ def evaluate(
         "horizon": horizon,
         "seed": seed,
         "starts": kind,
+        "return_range": return_range and list(possible),
         "intervals": intervals,
         "self_check": self_check,
     }
@@ -127,11 +145,24 @@ def evaluate(
     with checkpoint_folder(checkpoints, identity) as folder:
         size = folder.remembered("group_size", group_size(log, where)) if folder else group_size(log, where)
         run = Run(seed, where, reduced_precision, folder.claim_checkpoint if folder else None, observers)
-        estimates = estimate_all(
-            log, trained, chosen, run, size=size, judge=Minimax() if intervals else None, starts=kind
+        estimation = Estimation(
+            log, _with_cache(run, cache, identity, log), kind, possible, intervals, np.arange(data.n_episodes)
+        )
+        estimates = []
+        for part, group in _by_unseen_episodes(estimation, trained, notes):
+            if part is None:
+                estimates += [_without_episodes(each.name, name, seed) for each in group for name in chosen]
+            else:
+                estimates += part.estimates(group, chosen, size, is_alone=len(trained) == 1)
+        names = [policy.name for policy in trained]
+        estimates.sort(key=lambda each: (list(chosen).index(each.estimator), names.index(each.policy)))
+        # The log's returns are from its own starts, so they say nothing about others.
+        logged, own_actions = (
+            None if kind == "given" else estimation.logging_policy(),
+            estimation.self_check(),
         )
         notes += folder.notes if folder else []
-    del log
+    del log, estimation, part
 
     measured: dict[str, Measured] = {}
     if rollouts and simulator is not None:
@@ -146,8 +177,6 @@ def evaluate(
             "observers": observers,
         }
         measured = _roll_out(simulator, bound, options, {} if kind == "env" else begin, kind, notes)
-    # The log's returns are from its own starts, so they say nothing about others.
-    logged = None if kind == "given" else logged_value(data, gamma, horizon)
     check = next((each for each in estimates if self_check and each.policy == CLONE), None)
     config |= {"rollouts": int(rollouts), "device": str(where), "reduced_precision": reduced_precision}
     return Result(
@@ -156,7 +185,8 @@ def evaluate(
         horizon=horizon,
         rollouts=measured,
         logging_policy=logged,
-        self_check=check,
+        self_check=check or own_actions,
+        return_range=possible,
         reference_scores=data.origin.reference_scores,
         log=summary,
         notes=notes + _self_check_notes(check, logged),
@@ -167,6 +197,65 @@ def evaluate(
 
 def _bound(data: Transitions, policy: Any, name: str) -> BoundPolicy:
     return bind_to(policy, data, name)
+
+
+def _checked_range(given: Any) -> tuple[float, float] | None:
+    if given is None:
+        return None
+    with suppress(TypeError, ValueError):
+        low, high = map(float, given)
+        if -math.inf < low < high < math.inf:
+            return low, high
+    raise InputError(f"return_range is {given!r}. Give the lowest and the highest return, as in [0,1].")
+
+
+def _with_cache(run: Run, cache: str | Path | None, identity: Identity, log: Log) -> Run:
+    """What is fitted per log depends on nothing but these, so no other run's models can be taken for it."""
+    if cache is None:
+        return run
+    starts = hashlib.sha256(log.start_rows.tobytes()).hexdigest()
+    settings = __version__, log.gamma, log.horizon, starts, run.seed, run.reduced_precision
+    folder = Path(cache).expanduser() / identity.log_key / digest(repr(settings))
+    return replace(run, cache=folder.joinpath)
+
+
+def _by_unseen_episodes(
+    whole: Estimation, policies: Sequence[BoundPolicy], notes: list[str]
+) -> Iterator[tuple[Estimation | None, list[BoundPolicy]]]:
+    """Policies by the part of the log that they weren't fitted to, which is None if there is none."""
+    data, groups = whole.log.data, defaultdict(list)
+    for policy in policies:
+        unseen, source = np.ones(data.n_episodes, bool), policy.source.policy
+        if isinstance(source, GreedyPolicy) and source.training_episodes is None:
+            notes.append(
+                f"The file of {policy.name} doesn't say which episodes it was fitted to. If they are in this "
+                "log, its estimate is too high: train it again."
+            )
+        elif isinstance(source, GreedyPolicy) and source.training_episodes is not None:
+            unseen = source.training_episodes.unseen(data)
+        if 0 < unseen.sum() < len(unseen):
+            notes.append(
+                f"{policy.name} was fitted to this log, so its other {unseen.sum():,} episodes judge it."
+            )
+        groups[unseen.tobytes()].append(policy)
+    for key, group in groups.items():
+        unseen, log = np.frombuffer(key, bool), whole.log
+        if unseen.all() or not unseen.any():
+            yield whole if unseen.any() else None, group
+            continue
+        part = data.select(unseen)
+        starts = part.starts if whole.starts == "log" else log.start_rows
+        own = Log.build(part, starts, log.gamma, log.horizon, log.storage, whole.run.seed)
+        run = replace(whole.run, scope=hashlib.sha256(key).hexdigest())
+        yield replace(whole, log=own, run=run, episodes=unseen.nonzero()[0]), group
+
+
+def _without_episodes(policy: str, estimator: str, seed: int) -> Estimate:
+    reason = (
+        "It was fitted to every episode of this log, and on those its own noise would pass for a gain. "
+        "Evaluate it on another log, or train it again with fqi.held_out above 0."
+    )
+    return Estimate(policy, estimator, verdict="unsupported", reasons=[reason], failure=reason, seed=seed)
 
 
 def start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed: int) -> Array:

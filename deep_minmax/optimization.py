@@ -12,7 +12,7 @@ from deep_minmax.core.progress import Observer
 from deep_minmax.data.load import load_dataset
 from deep_minmax.estimators.fqi import train_greedy_policy
 from deep_minmax.estimators.settings import FQI
-from deep_minmax.fitting.problem import Run
+from deep_minmax.learning.run import Run
 from deep_minmax.runs import inputs
 from deep_minmax.runs.folders import RunFolder, checkpoint_folder
 from deep_minmax.runs.identity import Identity

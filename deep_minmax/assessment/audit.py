@@ -1,96 +1,135 @@
-"""The audit: the game's value for a frozen critic against a fresh adversary, on episodes that neither saw."""
+"""A fit's error, from the game's value on episodes that it never saw. All in scaled units."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
+from scipy.signal import lfilter
 from torch import Tensor
 
-from deep_minmax.assessment.scores import Z95
-from deep_minmax.estimators.minimax import Game
-from deep_minmax.fitting.last_layer import Solution
+from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.problem import Problem
-from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
-from deep_minmax.learning.networks import Sign
-from deep_minmax.learning.objectives import minimax_loss
-from deep_minmax.learning.sampling import resample, shuffled_grid
+from deep_minmax.learning.basis import Basis
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.objectives import effective_share
+from deep_minmax.models.logging_policy import LoggingPolicy
 
-STEPS, BATCH, WIDTH, LEARNING_RATE = 300, 256, 64, 5e-3
+# A measured bias counts beyond this many of its standard errors. A search for one needs more.
+NOISE, SEARCH_NOISE = 1.4, 2.0
+MEMORY = 0.8  # Of the trace of earlier actions, from one step to the next.
+
+
+class Bias(NamedTuple):
+    """One adversary's game value, as a return: what it takes the estimate to be too high by."""
+
+    value: float
+    standard_error: float
+
+    @classmethod
+    def of(cls, log: Log, rows: Tensor, weight: Tensor, errors: Tensor) -> Self:
+        total, size = errors.sum(), weight.abs()
+        return cls(
+            float(total),
+            float(by_block(log, rows, errors - total * size / size.sum().clamp(min=1e-30)).norm()),
+        )
+
+    def beyond(self, standard_errors: float) -> float:
+        return math.sqrt(max(self.value**2 - (standard_errors * self.standard_error) ** 2, 0))
 
 
 @dataclass(frozen=True)
 class Audit:
-    """As discounted returns in the log's `reward_unit`. NaN with too few episodes to hold any out."""
-
-    value: float = math.nan  # The error if every residual that the adversary predicts pushed the same way.
-    floor: float = math.nan  # What noise alone exceeds one time in forty.
-    residual_size: float = math.nan  # The same sum for all held-out residuals, predictable or not.
-    overfit: float = 1.0  # Held-out residuals over training residuals, by root mean square.
-
-
-class _Rows(NamedTuple):
-    inputs: Tensor
-    residual: Tensor
+    terms: Tensor  # Independent parts of the sampling error: one for each block, then for starts drawn apart.
+    standard_error: float
+    fitting_error: float  # As a standard error too.
+    effective_episodes: float
+    diagnostics: dict[str, float]  # Amounts in the log's reward units.
 
 
-def audits(game: Game) -> list[Audit]:
-    """One for each policy, pooled over its replicas."""
-    problem, offset, replicas = game.critics.problem, game.critics.offset, game.critics.replicas
-    solutions = [solution for own in game.solutions for solution in own]
-    if not all(0 < solution.held_out.sum() < len(solution.rows) for solution in solutions):
-        return [Audit()] * len(game.solutions)
-    grid, count = shuffled_grid(STEPS * BATCH, problem.storage, "audit", problem.run.seed), ROUND * BATCH
-    picks = [resample(each.mass * ~each.held_out, grid) for each in solutions]
-    rows = torch.stack([each.rows[pick] for each, pick in zip(solutions, picks, strict=True)])
-    residual = torch.stack([each.residual[pick] for each, pick in zip(solutions, picks, strict=True)])
-    residual = (residual / residual.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-12)).to(
-        problem.run.device
+def by_block(log: Log, rows: Tensor, values: Tensor) -> Tensor:
+    return log.block[rows].cpu().bincount(values.cpu().double(), log.n_blocks)
+
+
+def sampling_terms(log: Log, evidence: Evidence, starts: str) -> Tensor:
+    """`starts` is "log", "env" or "given"."""
+    size, errors = evidence.weight.abs(), evidence.errors
+    terms = by_block(log, evidence.rows, errors.sum() * size / size.sum().clamp(min=1e-30) - errors)
+    values = evidence.start_values.cpu().double()
+    from_starts = (values - values.mean()) / len(values)
+    if starts == "log":
+        return terms.index_add(0, log.block[log.step == 0].cpu(), from_starts)
+    return torch.cat([terms, from_starts]) if starts == "env" else terms
+
+
+def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
+    """For a problem of one policy."""
+    log, rows, weight = problem.log, evidence.rows, evidence.weight
+    terms, own = sampling_terms(log, evidence, starts), Bias.of(log, rows, weight, evidence.errors)
+    biases = {"game_value": own, "history_bias": _against_history(problem, evidence)}
+    if local := evidence.local:
+        biases["game_value"] = Bias.of(log, local.rows, local.weight, local.errors)
+    if log.is_discrete and not log.is_table and evidence.paths is None:
+        biases["action_bias"] = _against_action_ratios(problem, evidence)
+    values = torch.tensor(evidence.replica_values, dtype=torch.float64)
+    spread = Bias(float(values.std()) / len(values) ** 0.5 if len(values) > 1 else 0.0, float(terms.norm()))
+    by_row = rows.cpu().bincount(weight.cpu().double(), len(log))
+    # A rare outcome that the policy's rows happen to lack: one row as wrong as the worst in the log.
+    unseen = float(
+        by_row.square().sum() / by_row.abs().sum().clamp(min=1e-30) * evidence.residual.abs().max()
     )
-    times = [
-        each.remaining[pick]
-        for each, pick in zip(solutions, picks, strict=True)
-        if each.remaining is not None
-    ]
-    remaining = torch.stack(times) if times else None
-    adversary = Sign(game.critics.seeds("audit"), [problem.input_size, WIDTH, WIDTH, 1]).to(
-        problem.run.device
+    episodes = log.n_blocks * float(effective_share(by_block(log, rows, weight.abs())))
+    diagnostics = {name: log.reward_unit * bias.value for name, bias in biases.items()} | {
+        "replica_spread": log.reward_unit * spread.value,
+        "effective_episodes": episodes,
+        "effective_sample_size": len(log) * float(effective_share(by_row)),
+    }
+    bias = max(each.beyond(NOISE if each is own else SEARCH_NOISE) for each in biases.values())
+    return Audit(
+        terms,
+        math.hypot(float(terms.norm()), unseen / 2),
+        math.hypot(bias, spread.beyond(NOISE), evidence.noise),
+        episodes,
+        diagnostics,
     )
 
-    def draw(index: int) -> _Rows:
-        part = slice(index * count, (index + 1) * count)
-        inputs = problem.logged_inputs(
-            rows[:, part], offset, None if remaining is None else remaining[:, part]
-        )
-        return _Rows(by_step(inputs), by_step(residual[:, part]))
 
-    def loss(batch: _Rows, _: int) -> Tensor:
-        return -minimax_loss(adversary(batch.inputs), batch.residual)
-
-    learner = Learner({"adversary": Player(adversary, LEARNING_RATE)}, draw, loss)
-    replace(problem.run, checkpoints=None).train("audit", learner, STEPS)
-    scores = torch.tensor(
-        [
-            _score(problem, adversary.members(slice(i, i + 1)), offset[i : i + 1], each)
-            for i, each in enumerate(solutions)
-        ]
+def _against_action_ratios(problem: Problem, evidence: Evidence) -> Bias:
+    """Weights with the exact factor π/μ, which reach the rare actions that a shrunk critic smooths over."""
+    log, rows, weight = problem.log, evidence.rows, evidence.weight.float()
+    state, basis, model = log.state[rows], Basis.of(log), LoggingPolicy.of(log, problem.run)
+    some = slice(None, None, len(rows) // 2**15 + 1)
+    x = basis.of_states(log.states[state[some]]).double()
+    fitted = torch.linalg.solve(
+        x.T @ x + torch.eye(x.shape[1], device=x.device), x.T @ weight[some].double()
+    ).float()
+    of_state = torch.cat([basis.of_states(log.states[part]) @ fitted for part in state.split(2**13)]).clamp(
+        min=0
     )
-    pooled = scores.view(-1, replicas, 4).mean(1).tolist()
-    return [
-        Audit(value, Z95 * error / math.sqrt(replicas), size, overfit)
-        for value, error, size, overfit in pooled
-    ]
+    if (logged := log.data.action_probability) is None:
+        chance = model.log_likelihood(log.states[state], log.fold[rows], log.action[rows, None])[:, 0].exp()
+    else:
+        chance = torch.tensor(logged, dtype=torch.float32, device=rows.device)[rows]
+    fresh = (
+        of_state
+        * (problem.choices.chances(state) * log.action[rows]).sum(-1)
+        / chance.clamp(min=1 / len(log))
+    )
+    fresh = fresh * weight.sum() / fresh.sum().clamp(min=1e-30)
+    return Bias.of(log, rows, fresh + weight.abs(), (fresh - weight) * evidence.residual)
 
 
-@torch.no_grad()
-def _score(problem: Problem, adversary: Sign, offset: Tensor, solution: Solution) -> list[float]:
-    held, log = solution.held_out, problem.log
-    rows, mass, residual = solution.rows[held], solution.mass[held], solution.residual[held]
-    remaining = None if solution.remaining is None else solution.remaining[None, held]
-    gain = adversary(problem.logged_inputs(rows[None], offset, remaining))[0].to(mass.device) * residual
-    life = 1 / float(solution.mass @ (1 - log.flow_discount[solution.rows]))
-    mass = mass / mass.sum()
-    value, seen = mass @ gain, solution.mass * ~held
-    error = log.block[rows].cpu().bincount((mass * (gain - value)).cpu()).norm()
-    overfit = (mass @ residual.square() / (seen @ solution.residual.square() / seen.sum() + 1e-12)).sqrt()
-    return [life * float(value), life * float(error), life * float(mass @ residual.abs()), float(overfit)]
+def _against_history(problem: Problem, evidence: Evidence) -> Bias:
+    """If the observations are the whole state, residuals don't depend on how the earlier actions differed
+    from the policy's. This is their trend in that, followed to no difference."""
+    log, rows = problem.log, evidence.rows
+    gaps = (log.action - problem.choices.mean(log.state)).cpu().numpy()
+    traces = torch.tensor(lfilter([0, 1 - MEMORY], [1, -MEMORY], gaps, axis=0), device=rows.device)
+    step = log.step[rows]
+    trace = traces[rows] - MEMORY ** step[:, None].double() * traces[(rows - step).clamp(min=0)]
+    weight = evidence.weight.clamp(min=0).double() + 1e-30
+    mean = weight @ trace / weight.sum()
+    trace = trace - mean
+    covariance = (weight[:, None] * trace).T @ trace / weight.sum()
+    lever = -trace @ torch.linalg.solve(covariance + 1e-4 * torch.eye(len(mean), device=rows.device), mean)
+    return Bias.of(log, rows, weight * lever, weight * lever * evidence.residual)

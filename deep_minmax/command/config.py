@@ -53,12 +53,14 @@ class Config:
     policy: str | dict[str, Any] | list[Any] | None = None
     out: str | None = None
     overwrite: bool = False
+    cache: str | None = None
     gamma: Share = defaults.GAMMA
     horizon: Horizon | None = None
     starts: Starts = defaults.STARTS
     env: str | dict[str, Any] | None = None
     encoder: str | None = None
     rollouts: Episodes = defaults.ROLLOUT_EPISODES
+    return_range: tuple[float, float] | None = None
     intervals: bool = True
     self_check: bool = False
     seed: Seed = 0

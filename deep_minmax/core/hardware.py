@@ -46,8 +46,15 @@ def matmul_precision(reduced: bool) -> Iterator[None]:
     gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = gpu.fp32_precision, cpu.fp32_precision
     gpu.fp32_precision = "tf32" if reduced else "ieee"
-    cpu.fp32_precision = "bf16" if reduced and torch.cpu._is_amx_tile_supported() else "ieee"
+    has_bfloat16 = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+    cpu.fp32_precision = "bf16" if reduced and has_bfloat16 else "ieee"
     try:
         yield
     finally:
         gpu.fp32_precision, cpu.fp32_precision = before
+
+
+def hidden_dtype(like: torch.Tensor) -> torch.dtype:
+    """bfloat16 where `matmul_precision` has chosen it. Keeping activations in it saves converting them."""
+    chosen = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return torch.bfloat16 if like.is_cpu and chosen == "bf16" else torch.float32

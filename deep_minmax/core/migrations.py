@@ -49,8 +49,8 @@ def _state_every_margin(result: Stored) -> Stored:
 STEPS: dict[str, list[Callable[[Stored], Stored]]] = {
     "result": [_state_every_margin],
     "identity": [dict, _identity_of_0_2],  # Version 2 only added a setting.
-    "game": [],
-    "greedy policy": [],
+    "game": [lambda stored: stored | {"critic": "network", "reward_shift": 0.0}],
+    "greedy policy": [dict],  # Version 2 may also have the episodes that it trained on.
 }
 
 

@@ -16,7 +16,8 @@ from deep_minmax.core.validation import suggestion
 from deep_minmax.estimators.settings import PRESETS, Settings
 
 if TYPE_CHECKING:
-    from deep_minmax.fitting.problem import Fit, Problem
+    from deep_minmax.fitting.fit import Fit
+    from deep_minmax.fitting.problem import Problem
     from deep_minmax.learning.log import Log
 
 Estimators = str | Settings | Iterable[str | Settings] | Mapping[str, str | Settings]
@@ -91,7 +92,7 @@ def check_log(settings: Settings, log: "Log") -> None:
 
 
 def fit(settings: Settings, problem: "Problem") -> list["Fit"]:
-    from deep_minmax.fitting.problem import Fit
+    from deep_minmax.fitting.fit import Fit
 
     seen, count = as_seen_by(settings, problem), len(problem.policies)
     fits = settings.fit(seen) if hasattr(settings, "fit") else _module(settings).fit(settings, seen)

@@ -1,8 +1,9 @@
-"""Fitted Q-evaluation: regress Q on r + γ·Q(s′, π(s′)), taken from a slow copy."""
+"""Fitted Q-evaluation: regress Q on r + γ·Q(s′, π(s′)), taken from a target network."""
 
 from deep_minmax.estimators.settings import CriticTraining
 from deep_minmax.fitting.critics import Critics, fits_from, residual_of
-from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.fit import Fit
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.loop import Curves
 from deep_minmax.learning.objectives import damping
 
@@ -14,8 +15,8 @@ def fit(settings: CriticTraining, problem: Problem) -> list[Fit]:
 
 def train(settings: CriticTraining, problem: Problem) -> tuple[Critics, Curves]:
     critics = Critics(problem, settings.width, settings.steps or problem.log.default_steps, settings.batch)
-    slow_copy = critics.network.frozen_copy()
-    players = {"critic": critics.player(settings.learning_rate, slow_copy)}
+    target = critics.network.frozen_copy()
+    players = {"critic": critics.player(settings.learning_rate, target)}
     return critics, critics.train(
-        players, lambda batch, _: damping(residual_of(critics.network, slow_copy, batch))
+        players, lambda batch, _: damping(residual_of(critics.network, target, batch))
     )

@@ -10,16 +10,17 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import derive_seed
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.estimators.settings import FQI
-from deep_minmax.fitting.critics import copy_rate, new_critic
-from deep_minmax.fitting.problem import Run
+from deep_minmax.fitting.critics import new_critic, target_rate
 from deep_minmax.learning.checkpoints import save_tensors
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.loop import ROUND, Learner, Player
+from deep_minmax.learning.loop import ROUND, Learner
 from deep_minmax.learning.networks import best_candidate, pair_inputs
 from deep_minmax.learning.objectives import bellman_residual, damping
+from deep_minmax.learning.optimizers import Player
+from deep_minmax.learning.run import Run
 from deep_minmax.learning.sampling import generator
 from deep_minmax.learning.units import Units
-from deep_minmax.policies.greedy import KIND
+from deep_minmax.policies.greedy import KIND, TrainingEpisodes
 
 POLICY_CANDIDATES = 128  # Logged continuous actions that the saved policy chooses among.
 
@@ -31,6 +32,7 @@ class _Rows(NamedTuple):
 
 def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQI, run: Run) -> None:
     seed, where = run.seed, run.device
+    whole, data = data, _training_part(data, settings.held_out, seed)
     log = Log.build(data, data.obs[:1], gamma, None, where)
     steps = settings.steps or log.default_steps
     sample = torch.randint(len(log), (POLICY_CANDIDATES,), generator=generator("candidates", seed))
@@ -40,7 +42,7 @@ def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQ
     critic = new_critic(
         log, [derive_seed("fqi", seed)], log.states.shape[1] + scaled.shape[1], settings.width
     ).to(where)
-    slow_copy = critic.frozen_copy()
+    target = critic.frozen_copy()
 
     def draw(index: int) -> _Rows:
         source = generator("fqi", seed, index)
@@ -52,14 +54,14 @@ def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQ
 
     def residual(batch: _Rows) -> Tensor:
         rows = batch.rows
-        best = best_candidate(slow_copy, log.states[log.next_state[rows]], scaled[batch.candidates])[0]
-        q = critic(pair_inputs(log.states[rows], log.action[rows], None)[None])
+        best = best_candidate(target, log.states[log.next_state[rows]], scaled[batch.candidates])[0]
+        q = critic(pair_inputs(log.states[log.state[rows]], log.action[rows], None)[None])
         return bellman_residual(q, log.reward[rows], log.discount[rows], best.clamp(*log.value_range))
 
     learner = Learner(
         {
             "critic": Player(
-                critic, settings.learning_rate, slow_copy=slow_copy, copy_rate=copy_rate(log, steps)
+                critic, settings.learning_rate, target=target, target_rate=target_rate(log, steps)
             )
         },
         draw,
@@ -71,6 +73,14 @@ def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQ
         raise InputError("Fitted Q-iteration diverged, so no policy was saved. Lower its learning_rate.")
     tensors, details = Units.stored(log)
     tensors |= {f"critic.{name}": value for name, value in critic.state_dict().items()}
+    tensors |= TrainingEpisodes.of(data, whole).stored()
     save_tensors(
         out, KIND, tensors | {"candidates": candidates}, scale=critic.scale, bounds=log.value_range, **details
     )
+
+
+def _training_part(data: Transitions, held_out: float, seed: int) -> Transitions:
+    """A policy looks best on the noise that it was fitted to, so it needs other episodes to be judged on."""
+    if held_out == 1:
+        raise InputError("fqi.held_out is 1, which leaves no episodes to train on. Give a smaller share.")
+    return data.split(held_out, seed)[1] if 0 < round(held_out * data.n_episodes) < data.n_episodes else data

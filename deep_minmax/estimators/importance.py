@@ -7,8 +7,8 @@ import numpy as np
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.returns import rewards_with_tails
 from deep_minmax.estimators.settings import ImportanceSampling
-from deep_minmax.fitting.critics import checked
-from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.fit import Fit, checked
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.policies.bound import BoundPolicy
 
@@ -22,7 +22,7 @@ def check(log: Log) -> None:
             "Importance sampling needs the logging policy's probabilities, and this log has none. "
             "Add them as action_probabilities, or use the minimax estimator, which needs none."
         )
-    if not np.array_equal(log.rows.parts[-1][: log.n_starts], log.data.starts):
+    if not np.array_equal(log.start_rows, log.data.starts):
         raise InputError('Importance sampling follows the logged episodes, so it needs starts="log".')
 
 
@@ -48,4 +48,4 @@ def _fit(settings: ImportanceSampling, problem: Problem, policy: BoundPolicy) ->
         ended = np.bincount(data.step[last] + 1, weight[last], len(total) + 1)[:-1].cumsum()
         total = np.bincount(data.step, weight) + ended
     earned = np.bincount(data.step, weight * sum(rewards_with_tails(data, log.gamma, log.horizon)))
-    return checked(problem, float((earned[total > 0] / total[total > 0]).sum()) / log.reward_unit)
+    return checked(log, log.scaled(float((earned[total > 0] / total[total > 0]).sum())))

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from deep_minmax.estimators.settings import Kernel
 from deep_minmax.fitting.critics import Critics, fits_from, residual_of
-from deep_minmax.fitting.problem import Batch, Fit, Problem
+from deep_minmax.fitting.fit import Fit
+from deep_minmax.fitting.problem import Batch, Problem
 from deep_minmax.learning.objectives import kernel_loss
 
 _ROWS_FOR_BANDWIDTH = 512

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from deep_minmax.estimators.settings import Lagrangian
 from deep_minmax.fitting.critics import Critics, fits_from
-from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.fit import Fit
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.fitting.ratio import check_infinite_horizon, on_rows
-from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
+from deep_minmax.learning.loop import ROUND, Learner, by_step
 from deep_minmax.learning.networks import LogRatio
 from deep_minmax.learning.objectives import bellman_residual, damping, effective_share, flow_sum, lagrangian
+from deep_minmax.learning.optimizers import Player
 
 STARTS = 32  # In each batch.
 WEIGHT_PACE = 0.3  # Of the critic's learning rate: the inner player must be the faster one.
@@ -49,7 +51,7 @@ def fit(settings: Lagrangian, problem: Problem) -> list[Fit]:
     def weight_of(batch: _Rows) -> Tensor:
         # Scaled so that as much flow leaves as enters, which the game itself learns only slowly.
         weight: Tensor = log_weight(batch.pair).exp()
-        return weight / (log.reach * weight * (1 - batch.discount)).mean(-1, keepdim=True)
+        return weight / (log.effective_horizon * weight * (1 - batch.discount)).mean(-1, keepdim=True)
 
     def loss(batch: _Rows, _: int) -> Tensor:
         weight, q, start_q = weight_of(batch), critic(batch.pair), critic(batch.start)
@@ -57,14 +59,14 @@ def fit(settings: Lagrangian, problem: Problem) -> list[Fit]:
             q, batch.reward * settings.use_reward, batch.discount, critic(batch.next_pair)
         )
         for_critic = lagrangian(
-            start_q, weight.detach(), residual, log.reach
+            start_q, weight.detach(), residual, log.effective_horizon
         ) + settings.critic_penalty * damping(q)
-        for_weight = lagrangian(start_q.detach(), weight, residual.detach(), log.reach)
+        for_weight = lagrangian(start_q.detach(), weight, residual.detach(), log.effective_horizon)
         return for_critic - for_weight + settings.weight_penalty * damping(weight)
 
     def readings(batch: _Rows) -> dict[str, Tensor]:
         weight = weight_of(batch)
-        value = log.reward_unit * flow_sum(weight, batch.reward, batch.discount)
+        value = log.returns(0) + log.reward_unit * flow_sum(weight, batch.reward, batch.discount)
         return {"value": value, "effective_sample_share": effective_share(weight)}
 
     players = {

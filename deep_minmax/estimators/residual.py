@@ -2,7 +2,8 @@
 
 from deep_minmax.estimators.settings import Residual
 from deep_minmax.fitting.critics import Critics, fits_from, residual_of
-from deep_minmax.fitting.problem import Fit, Problem
+from deep_minmax.fitting.fit import Fit
+from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.objectives import damping
 
 

@@ -1,12 +1,10 @@
 """Every estimator's settings. A setting left at None adapts to the log and the discount."""
 
-from dataclasses import dataclass, fields, replace
-from typing import ClassVar, TypeVar
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.validation import Count, NotNegative, Positive, Share, validated
-
-AnySettings = TypeVar("AnySettings", bound="Settings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,19 +48,15 @@ class Minimax(CriticTraining):
     """A critic against a bounded, odd weight network."""
 
     module = "minimax"
+    critic: Literal["auto", "linear", "network"] = "auto"  # Auto is chosen on held-out episodes.
     weight_bound: Positive = 100.0  # c.
     envelope_share: Share = 0.8  # Of the envelope, the part that follows d^π/ρ. At 0 it is flat.
     imagined_share: Share = 0.8  # Of each batch, where a learned model predicts held-out episodes closely.
     adversary: bool = True
     adversary_width: Count = 32
-    damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a slow copy.
+    damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a target network.
     exact_solve: bool = True
     replicas: Count | None = None  # Critics averaged for each policy.
-
-    @property
-    def can_judge(self) -> bool:
-        """Whether this game has the parts that intervals and verdicts are measured from."""
-        return self.damped and self.exact_solve and self.envelope_share > 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,8 +116,8 @@ class Model(Training):
     """Rollouts in a learned ensemble of dynamics models."""
 
     module = "model"
-    width: Count = 256
-    learning_rate: Positive = 1e-3
+    batch: Count = 512
+    learning_rate: Positive = 1.5e-2
     members: Count = 2
     episodes: Count = 1024
 
@@ -142,12 +136,8 @@ class FQI(Training):
 
     module = "fqi"
     _section = "fqi"
+    held_out: Share = 0.3  # Of the episodes, kept back so that the policy can be evaluated on them.
     candidates: Count = 16  # Continuous actions tried for each maximum.
-
-
-def on_the_log_alone(settings: AnySettings) -> AnySettings:
-    """The same estimator without imagined rows."""
-    return replace(settings, imagined_share=0.0) if isinstance(settings, Minimax) else settings
 
 
 PRESETS: dict[str, Settings] = {

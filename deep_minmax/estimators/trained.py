@@ -1,111 +1,152 @@
-"""A game's trained critic and weight network: saved, reloaded and queried."""
+"""A game's critic and weights: saved, reloaded and queried."""
 
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import derive_seed, seeded
-from deep_minmax.estimators.minimax import Game
-from deep_minmax.estimators.settings import Minimax
+from deep_minmax.data.spaces import Array
 from deep_minmax.fitting.choices import mean_action
-from deep_minmax.fitting.ratio import occupancy_ratio
+from deep_minmax.fitting.fit import Fit
+from deep_minmax.fitting.problem import Problem
+from deep_minmax.learning.basis import Basis, action_code
 from deep_minmax.learning.checkpoints import load_tensors, save_tensors
-from deep_minmax.learning.networks import Critic, LogRatio, Sign, Stack, envelope, pair_inputs, time_inputs
+from deep_minmax.learning.log import discounted_steps
+from deep_minmax.learning.networks import Critic, LogRatio, Sign, envelope, pair_inputs, time_inputs
 from deep_minmax.learning.units import Units, part_of
-from deep_minmax.policies.bound import bind
+from deep_minmax.policies.bound import bind_to
 
 KIND, FOLDER = "game", "networks"
 
 
 @dataclass(frozen=True)
 class Networks:
-    """One policy's networks. Queries take that policy too, as the networks compare actions with its own."""
+    """One policy's critic and weights. Queries take that policy too, as they compare actions with its own."""
 
     units: Units
     details: dict[str, Any]
-    critic: Critic
-    sign: Sign
-    log_ratio: LogRatio | None
+    tensors: dict[str, Tensor]
 
     @torch.no_grad()
     def q(self, policy: Any, obs: Any, action: Any, steps_left: int | None = None) -> Tensor:
         """Q(s, a) in the log's reward units, for a batch of raw observations and actions. [B]."""
-        inputs = self._timed(self._inputs(policy, obs, action), steps_left)
-        values: Tensor = self.details["reward_unit"] * self.critic.bounded(inputs).mean(0)
+        details, left = self.details, self._left(steps_left)
+        shift = details["reward_shift"] and details["reward_shift"] * discounted_steps(details["gamma"], left)
+        values: Tensor = details["reward_unit"] * self._q(policy, obs, action, left) + shift
         return values
 
     @torch.no_grad()
     def ratio(self, policy: Any, obs: Any, action: Any) -> Tensor:
         """d^π/ρ, scaled to have mean 1 on the log. [B]."""
-        if self.log_ratio is None:
-            raise InputError("This game had no envelope, so it learned no ratio.")
-        ratio: Tensor = (
-            self.log_ratio(self._inputs(policy, obs, action))[0] - self.details["log_scale"]
-        ).exp()
-        return ratio
+        return self._ratio(policy, obs, action)
 
     @torch.no_grad()
     def weight(self, policy: Any, obs: Any, action: Any, steps_left: int | None = None) -> Tensor:
-        """w = m·u, in [−c, c], with the envelope's base at its mean of 1. [B]."""
+        """The game's w: a network's m·u, in [−c, c], or the ratio where the game was solved exactly. [B]."""
+        return self._weight(policy, obs, action, self._left(steps_left))
+
+    def _q(self, policy: Any, obs: Any, action: Any, left: float) -> Tensor:
+        """A table's or a linear critic's, whose coefficients are kept at some of the times left."""
+        knots, coefficients = self.tensors["knots"].numpy(), self.tensors["q"].float()
+        place = float(np.interp(left, knots, np.arange(len(knots))))
+        between = coefficients[int(place)].lerp(coefficients[min(int(place) + 1, len(knots) - 1)], place % 1)
+        return self._read(between, policy, obs, action, left)
+
+    def _ratio(self, policy: Any, obs: Any, action: Any) -> Tensor:
+        return self._read(self.tensors["ratio"].float(), policy, obs, action, self._left(None))
+
+    def _weight(self, policy: Any, obs: Any, action: Any, left: float) -> Tensor:
+        return self._ratio(policy, obs, action)
+
+    def _read(self, coefficients: Tensor, policy: Any, obs: Any, action: Any, left: float) -> Tensor:
+        rows, taken = self._checked(obs, action)
+        if self.details["critic"] == "table":
+            known = {tuple(row): state for state, row in enumerate(self.tensors["rows"].tolist())}
+            states = [
+                known.get(tuple(row)) for row in rows.astype(self.tensors["rows"].numpy().dtype).tolist()
+            ]
+            if None in states:
+                raise InputError(f"This critic is a table, and has no state {rows[states.index(None)]}.")
+            return (coefficients[states] * taken).sum(-1)
+        mean, step = (
+            self._mean_action(policy, rows),
+            self.details["horizon"] - left if self.details["horizon"] else 0,
+        )
+        code = action_code(taken, mean, not self.units.scales.action_mean.is_floating_point())
+        basis = Basis(**part_of(self.tensors, "basis"))
+        return (
+            torch.cat(basis.blocks(self.units.states(rows), torch.full((len(rows),), step), code, mean), -1)
+            @ coefficients
+        )
+
+    def _left(self, steps_left: int | None) -> float:
+        horizon: float | None = self.details["horizon"]
+        return np.inf if horizon is None else horizon if steps_left is None else steps_left
+
+    def _checked(self, obs: Any, action: Any) -> tuple[Array, Tensor]:
+        """Flat rows, and scaled actions."""
+        space, scales, rows = self.units.layout.action_space, self.units.scales, self.units.rows(obs)
+        taken, is_continuous = torch.as_tensor(action).cpu(), scales.action_mean.is_floating_point()
+        if taken.numel() != len(rows) * (len(scales.action_mean) if is_continuous else 1):
+            raise InputError(f"action is {tuple(taken.shape)}. Give one of {space} for each observation.")
+        return rows, scales.actions(
+            taken.float().reshape(len(rows), -1) if is_continuous else taken.reshape(-1)
+        )
+
+    def _mean_action(self, policy: Any, rows: Array) -> Tensor:
+        with seeded(0):
+            return mean_action(
+                bind_to(policy, replace(self.units.layout, obs=rows), "policy"), self.units.scales, rows
+            )
+
+
+class _NeuralNetworks(Networks):
+    def _q(self, policy: Any, obs: Any, action: Any, left: float) -> Tensor:
+        options = {name: self.details[name] for name in ("scale", "bounds")}
+        critic = Critic.from_state(part_of(self.tensors, "critic"), timed=left < np.inf, **options)
+        return critic.bounded(self._timed(self._inputs(policy, obs, action), left)).mean(0)
+
+    def _ratio(self, policy: Any, obs: Any, action: Any) -> Tensor:
+        if not self.details["envelope_share"]:
+            raise InputError("This game had no envelope, so it learned no ratio.")
+        log_ratio = LogRatio.from_state(part_of(self.tensors, "ratio"))
+        ratio: Tensor = (log_ratio(self._inputs(policy, obs, action))[0] - self.details["log_scale"]).exp()
+        return ratio
+
+    def _weight(self, policy: Any, obs: Any, action: Any, left: float) -> Tensor:
         bound, share = self.details["weight_bound"], self.details["envelope_share"]
-        m = envelope(self.ratio(policy, obs, action), 1.0, share, bound) if share else bound
-        weight: Tensor = m * self.sign(self._timed(self._inputs(policy, obs, action), steps_left)).mean(0)
+        m = envelope(self._ratio(policy, obs, action), 1.0, share, bound) if share else bound
+        sign = Sign.from_state(part_of(self.tensors, "sign"))
+        weight: Tensor = m * sign(self._timed(self._inputs(policy, obs, action), left)).mean(0)
         return weight
 
     def _inputs(self, policy: Any, obs: Any, action: Any) -> Tensor:
-        layout, scales, rows = self.units.layout, self.units.scales, self.units.rows(obs)
-        taken, mean = torch.as_tensor(action).cpu(), None
-        if taken.numel() != len(rows) * (
-            len(scales.action_mean) if scales.action_mean.is_floating_point() else 1
-        ):
-            raise InputError(
-                f"action is {tuple(taken.shape)}. Give one of {layout.action_space} for each observation."
-            )
-        taken = taken.float().reshape(len(rows), -1) if layout.action_space.shape else taken.reshape(-1)
-        if self.details["policy_inputs"]:
-            with seeded(0):
-                mean = mean_action(
-                    bind(policy, layout.observation_space, layout.action_space, rows), scales, rows
-                )
-        return pair_inputs(self.units.states(rows), scales.actions(taken), mean)[None]
+        rows, taken = self._checked(obs, action)
+        mean = self._mean_action(policy, rows) if self.details["policy_inputs"] else None
+        return pair_inputs(self.units.states(rows), taken, mean)[None]
 
-    def _timed(self, inputs: Tensor, steps_left: int | None) -> Tensor:
+    def _timed(self, inputs: Tensor, left: float) -> Tensor:
         if horizon := self.details["horizon"]:
-            remaining = torch.full(inputs.shape[:2], horizon if steps_left is None else steps_left)
-            inputs = torch.cat([inputs, time_inputs(remaining, self.details["gamma"], horizon)], -1)
-        return inputs.expand(len(self.critic.weights[0]), -1, -1)
+            time = time_inputs(torch.full(inputs.shape[:2], left), self.details["gamma"], horizon)
+            inputs = torch.cat([inputs, time], -1)
+        return inputs.expand(len(self.tensors["critic.weights.0"]), -1, -1)
 
 
-def save_networks(game: Game, settings: Minimax, skip: Container[str]) -> None:
-    """One file for each policy, if the run has a folder."""
-    problem, replicas, critic = game.critics.problem, game.critics.replicas, game.critics.network
+def save_networks(problem: Problem, fits: Sequence[Fit]) -> None:
+    """One file for each fit that has networks, if the run has a folder."""
     log, run = problem.log, problem.run
-    if run.checkpoints is None:
-        return
-    shared, details = Units.stored(log)
-    details |= {name: getattr(settings, name) for name in ("weight_bound", "envelope_share", "policy_inputs")}
-    details |= {"gamma": log.gamma, "horizon": log.horizon, "reward_unit": log.reward_unit}
-    details |= {"scale": critic.scale, "bounds": log.value_range, "estimator": run.estimator}
-    for k, name in enumerate(run.policies):
-        if name in skip or game.fits[k].failure:
-            continue
-        own = slice(k * replicas, (k + 1) * replicas)
-        networks: dict[str, Stack] = {"critic": critic.members(own), "sign": game.sign.members(own)}
-        if settings.envelope_share:
-            networks["ratio"] = occupancy_ratio(problem).network.members(slice(k, k + 1))
-            details["log_scale"] = float(occupancy_ratio(problem).log_scale[k])
-        tensors = {
-            f"{role}.{key}": value
-            for role, net in networks.items()
-            for key, value in net.state_dict().items()
-        }
-        file = run.checkpoints(f"{FOLDER}/{derive_seed(run.estimator, name):08x}.safetensors")
-        save_tensors(file, KIND, shared | tensors, policy=name, **details)
+    for name, fit in zip(run.policies, fits, strict=True):
+        if run.checkpoints is not None and fit.networks is not None:
+            (shared, details), (tensors, own) = Units.stored(log), fit.networks()
+            details |= {key: getattr(log, key) for key in ("gamma", "horizon", "reward_unit", "reward_shift")}
+            file = run.checkpoints(f"{FOLDER}/{derive_seed(run.estimator, name):08x}.safetensors")
+            save_tensors(file, KIND, shared | tensors, policy=name, estimator=run.estimator, **details | own)
 
 
 def load_networks(
@@ -122,19 +163,10 @@ def load_networks(
         )
     if (estimator or names[0]) not in names or (estimator is None and len(names) > 1):
         raise InputError(f"{folder} holds the networks of {', '.join(names)}. Name one as estimator=.")
-    found = {}
-    for tensors, details in stored:
-        if details["estimator"] == (estimator or names[0]):
-            options = {
-                "scale": details["scale"],
-                "bounds": details["bounds"],
-                "timed": bool(details["horizon"]),
-            }
-            found[details["policy"]] = Networks(
-                Units.load(tensors, details, encoder),
-                details,
-                Critic.from_state(part_of(tensors, "critic"), **options),
-                Sign.from_state(part_of(tensors, "sign")),
-                LogRatio.from_state(part_of(tensors, "ratio")) if details["envelope_share"] else None,
-            )
-    return found
+    return {
+        details["policy"]: (_NeuralNetworks if details["critic"] == "network" else Networks)(
+            Units.load(tensors, details, encoder), details, tensors
+        )
+        for tensors, details in stored
+        if details["estimator"] == (estimator or names[0])
+    }

@@ -8,22 +8,23 @@ from torch import Tensor
 
 from deep_minmax.core.hardware import chunk_rows
 from deep_minmax.core.randomness import derive_seed
-from deep_minmax.fitting.problem import Batch, Fit, Problem
+from deep_minmax.fitting.fit import Fit, checked
+from deep_minmax.fitting.problem import Batch, Problem
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.loop import ROUND, Curves, Learner, Player, by_step
+from deep_minmax.learning.loop import ROUND, Curves, Learner, by_step
 from deep_minmax.learning.networks import Critic
 from deep_minmax.learning.objectives import bellman_residual
-from deep_minmax.learning.sampling import LONGEST_ORDER, resample, shuffled_grid, uniforms
+from deep_minmax.learning.optimizers import Player
+from deep_minmax.learning.sampling import Order, uniforms
 
-BACKUPS_PER_REACH = 7  # The start's value forgets its initial guess as exp(−backups/reach).
+BACKUPS_PER_STEP = 7  # Of the effective horizon. The first guess fades as exp(−this).
 _STARTS_IN_READINGS = 512
 _START_DRAWS = 4
-_SLACK = 0.25  # A critic that leaves the range of returns by this share of it has diverged.
 
 
 def new_critic(log: Log, seeds: list[int], inputs: int, width: int) -> Critic:
     """It starts at the log's mean return, with outputs of about 10 for a typical one."""
-    life = 1 / float((1 - log.flow_discount).mean())  # The logged steps that count, given terminals.
+    life = log.life
     critic = Critic(
         seeds, [inputs, width, width, 1], max(life / 10, 0.3), log.value_range, log.horizon is not None
     )
@@ -31,13 +32,13 @@ def new_critic(log: Log, seeds: list[int], inputs: int, width: int) -> Critic:
     return critic
 
 
-def copy_rate(log: Log, steps: float) -> float:
-    """As slow as still lets values travel the whole reach."""
-    return min(max(BACKUPS_PER_REACH * log.reach / steps, 0.03), 0.5)
+def target_rate(log: Log, steps: float) -> float:
+    """As slow as still lets values travel the whole effective horizon."""
+    return min(max(BACKUPS_PER_STEP * log.steps_that_matter / steps, 0.03), 0.5)
 
 
 def residual_of(critic: Critic, bootstrap: Critic, batch: Batch) -> Tensor:
-    """δ, with Q(s′) from `bootstrap`: the critic itself, or its slow copy."""
+    """δ, with Q(s′) from `bootstrap`: the critic itself, or its target network."""
     return bellman_residual(
         critic(batch.pair), batch.reward, batch.discount, bootstrap.bounded(batch.next_pair)
     )
@@ -61,22 +62,9 @@ def at_starts(problem: Problem, offset: Tensor, read: Callable[[Tensor], Tensor]
 
 
 def start_values(problem: Problem, critic: Critic, offset: Tensor) -> Tensor:
-    """Q(s₀, π(s₀)) for each start, in the log's `reward_unit`. [K, n_starts]."""
+    """Q(s₀, π(s₀)) for each start, scaled. [K, n_starts]."""
     values = torch.cat(list(at_starts(problem, offset, lambda x: critic(x)[..., None])), 1)
-    return values.view(len(offset), -1, problem.log.n_starts).mean(1)
-
-
-def checked(problem: Problem, value: float) -> Fit:
-    """A value in the log's `reward_unit`, put in the range of returns, or else called diverged."""
-    (low, high), unit = problem.log.value_range, problem.log.reward_unit
-    slack = _SLACK * (high - low) + 1e-3
-    if low - slack <= value <= high + slack:
-        return Fit(min(max(value, low), high) * unit)
-    return Fit(
-        float("nan"),
-        f"It diverged: the estimate left the range of possible returns, {low * unit:.4g} to "
-        f"{high * unit:.4g}. Use the default minimax estimator, or a lower learning rate.",
-    )
+    return problem.from_starts(values[..., 0], offset)
 
 
 @dataclass
@@ -98,38 +86,38 @@ class Critics:
 
     def seeds(self, role: str) -> list[int]:
         own = [derive_seed(role, self.problem.run.seed, replica) for replica in range(self.replicas)]
-        return own * len(self.problem.policies)
+        return own * len(self.problem.run.policies)
 
-    def player(self, learning_rate: float, slow_copy: Critic | None = None, span: float = 1) -> Player:
+    def player(self, learning_rate: float, target: Critic | None = None, span: float = 1) -> Player:
         """`span` is the number of steps that a backup covers."""
-        rate = copy_rate(self.problem.log, self.steps * span)
+        rate = target_rate(self.problem.log, self.steps * span)
         return Player(
             self.network,
             learning_rate,
-            slow_copy=slow_copy,
-            copy_rate=rate,
+            target=target,
+            target_rate=rate,
             decaying=list(self.network.weights)[:-1],
         )
 
     def batches(self, density: Callable[[int, int], Tensor] | None = None) -> Callable[[int], Batch]:
         """Rounds of batches, uniform or in proportion to `density`(policy, replica)."""
         problem, count = self.problem, ROUND * self.batch
-        rounds = max(1, min(-(-self.steps // ROUND), LONGEST_ORDER // count))
-        order = self.offset.new_empty(len(problem.policies), self.replicas, rounds * count, dtype=torch.int32)
-        for replica in range(self.replicas):
-            grid = shuffled_grid(rounds * count, problem.storage, "rows", problem.run.seed, replica)
-            for k in range(len(problem.policies)):
-                order[k, replica] = resample(
-                    density(k, replica) if density else problem.log.reward * 0 + 1, grid
-                )
+        policies, flat = range(len(problem.run.policies)), torch.ones_like(problem.log.reward)
+        orders = [
+            Order(
+                (density(k, replica) if density else flat for k in policies),
+                *(self.steps, self.batch, "rows", problem.run.seed, replica),
+            )
+            for replica in range(self.replicas)
+        ]
 
         def draw(index: int) -> Batch:
-            rows = order.flatten(0, 1).unflatten(1, (rounds, count))[:, index % rounds].long()
+            rows = torch.stack([order(index) for order in orders], 1).flatten(0, 1)
             own = [
                 uniforms((2, count), problem.storage, "round", problem.run.seed, r, index)
                 for r in range(self.replicas)
             ]
-            uniform = torch.stack(own, 1).repeat(1, len(problem.policies), 1)
+            uniform = torch.stack(own, 1).repeat(1, len(problem.run.policies), 1)
             return Batch(*map(by_step, problem.batch(rows, self.offset, uniform)))
 
         return draw
@@ -155,7 +143,7 @@ class Critics:
 
         def read(batch: Batch) -> dict[str, Tensor]:
             residual = unit * residual_of(self.network, self.network, batch)
-            value = unit * self.network.bounded(starts).mean(-1)
+            value = self.problem.log.returns(0) + unit * self.network.bounded(starts).mean(-1)
             return {"value": value, "residual_rms": residual.square().mean(-1).sqrt()} | readings(
                 batch, residual
             )
@@ -166,13 +154,15 @@ class Critics:
 
     @torch.no_grad()
     def values(self) -> Tensor:
-        """Each policy's value, in the log's `reward_unit`. [K]."""
+        """Each policy's value, scaled. [K]."""
         return (
-            start_values(self.problem, self.network, self.offset).view(len(self.problem.policies), -1).mean(1)
+            start_values(self.problem, self.network, self.offset)
+            .view(len(self.problem.run.policies), -1)
+            .mean(1)
         )
 
 
 def fits_from(problem: Problem, values: Tensor, curves: Curves) -> list[Fit]:
-    """From each policy's value in the log's `reward_unit`."""
-    fits = [checked(problem, value) for value in values.tolist()]
+    """From each policy's scaled value."""
+    fits = [checked(problem.log, value) for value in values.tolist()]
     return [Fit(fit.value, fit.failure, problem.run.curves(k, curves)) for k, fit in enumerate(fits)]

@@ -1,47 +1,27 @@
-"""The game's last move: with the hidden layers fixed, it is linear, and is solved exactly."""
+"""A neural critic's last move: with its hidden layers fixed the game is linear, and LSTD solves it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from deep_minmax.core.hardware import chunk_rows
 from deep_minmax.fitting.critics import at_starts, expected_inputs, start_values
+from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.problem import Problem
+from deep_minmax.learning.basis import CLOCK_COLUMNS, clock
 from deep_minmax.learning.exact import LinearGame, regularized
 from deep_minmax.learning.networks import Critic
 from deep_minmax.learning.objectives import bellman_residual
 from deep_minmax.learning.sampling import thin, uniforms
 
-FEWEST_ROWS, MOST_ROWS = 2**17, 2**19
-# The pull towards the trained critic, over reach². The slowest mode of the game has curvature 1/reach².
+FEWEST_ROWS, MOST_ROWS = 2**16, 2**18
+# Towards the trained critic, in units of the curvature of the game's slowest mode: 1/(effective horizon)².
 PULL = 0.1
-# The move is made by (Σw / Σ|w|) to this power. A critic that has seen imagined rows has more to lose.
-CAUTION, CAUTION_AFTER_IMAGINING = 2, 8
-
-
-@dataclass(frozen=True)
-class Solution:
-    """One critic's outcome, in the log's `reward_unit`, and what intervals need to know of it."""
-
-    value: float
-    shift: float  # From the trained critic's value to the linear game's.
-    trust: float  # The share of that move that was made.
-    start_values: Tensor  # [n_starts]
-    # The estimate is a weighted sum of rewards. These are its weights, and their products with −δ.
-    block_weight: Tensor  # [blocks]
-    block_error: Tensor  # [blocks]
-    effective_rows: float
-    # The rows of the game, for the audit.
-    rows: Tensor
-    remaining: Tensor | None
-    mass: Tensor
-    held_out: Tensor
-    residual: Tensor  # Of the critic that never saw the held-out rows.
 
 
 class _Part(NamedTuple):
@@ -56,34 +36,42 @@ def solve_last_layer(
     critic: Critic,
     offset: Tensor,
     density: Tensor,
-    held_out: Tensor,
+    ratio: Tensor | None = None,
     more_tests: Callable[[Tensor], Tensor] | None = None,
-    replica: int = 0,
     pull: float = PULL,
-    caution: float = CAUTION,
-) -> Solution:
+    moves: bool = True,
+) -> Evidence:
     """Move one critic's last layer to the min-max point, against weights `density` [N] times any linear
-    function of its own features and of `more_tests`. The higher `caution`, the less of the way it goes."""
-    log, device, key = problem.log, problem.run.device, ("last layer", problem.run.seed, replica)
-    rows, mass = thin(density, min(max(len(log) // 3, FEWEST_ROWS), MOST_ROWS), *key)
+    function of its own features and of `more_tests`.
+
+    True weights are never negative. So given a learned `ratio` [N] to fall back on, the critic goes only
+    (Σw / Σ|w|)² of the way: less, the more the game's weights cancel each other.
+    """
+    log, device, key = problem.log, problem.run.device, ("last layer", problem.run.seed)
+    rows, mass = thin(density, min(max(len(log) // 6, FEWEST_ROWS), MOST_ROWS), *key)
+    rows, mass = rows[mass > 0], mass[mass > 0]
     if log.horizon is not None:  # Each row stands for every time, so a small log is read at several.
-        rows, mass = (each.repeat(max(1, FEWEST_ROWS // len(each))) for each in (rows, mass))
-    order = held_out[rows].to(torch.uint8).argsort(stable=True)
-    rows, mass = rows[order], (mass[order] / mass.sum()).to(device)
+        rows, mass = (
+            each.repeat(max(1, min(FEWEST_ROWS // len(each), log.horizon))) for each in (rows, mass)
+        )
     uniform = uniforms((2, len(rows)), problem.storage, *key)
-    remaining = problem.time_left(rows, uniform[1])
-    theta, seen, size = critic.last_layer()[0], int((~held_out[rows]).sum()), chunk_rows(device)
-    spans = [slice(i, min(i + size, seen)) for i in range(0, seen, size)]
-    n_seen = len(spans)
-    spans += [slice(i, i + size) for i in range(seen, len(rows), size)]
+    remaining, mass = problem.time_left(rows, uniform[1]), (mass / mass.sum()).to(device)
+    theta = pad(critic.last_layer()[0], (0, CLOCK_COLUMNS))
+
+    def with_clock(basis: Tensor, state: Tensor, left: Tensor | None) -> Tensor:
+        time = clock(log.state_step[state]) * (1 if left is None else torch.as_tensor(log.time_share(left)).T)
+        return torch.cat([basis, time.to(device)], -1)
 
     parts, games, spread = [], [], theta.new_zeros(len(theta), len(theta), dtype=torch.float64)
-    for span in spans:
+    for first in range(0, len(rows), chunk_rows(device)):
+        span = slice(first, first + chunk_rows(device))
         own, now = rows[None, span], None if remaining is None else remaining[None, span]
         x, then = problem.logged_inputs(own, offset, now), None if now is None else now - 1
         listed = expected_inputs(problem, log.next_state[own], offset, uniform[0, span], then, draws=1)
-        basis, onward = critic.basis(x)[0], reduce(add, (critic.basis(z)[0] * p.T for z, p in listed))
-        reward, discount = log.reward[own[0]].to(device), log.discount[own[0]].to(device)
+        basis = with_clock(critic.basis(x)[0], log.state[own[0]], now)
+        onward = reduce(add, (critic.basis(z)[0] * p.T for z, p in listed))
+        onward = with_clock(onward, log.next_state[own[0]], then)
+        reward, discount = (each[0] for each in problem.outcome(own, offset, then))
         next_q = onward @ theta
         bounded = next_q.clamp(critic.low, critic.high)
         residual = bellman_residual(basis @ theta, reward, discount, bounded)
@@ -95,37 +83,19 @@ def solve_last_layer(
         spread += (8 * mass[span][::8, None] * onward[::8]).T @ onward[::8]
 
     game = reduce(add, games)
-    penalty = pull / log.reach**2 * regularized((game.gram[: len(theta), : len(theta)] + spread) / 2)
-    response = game.response(penalty)
-    change, blind_change = (
-        (response @ game.imbalance).float(),
-        reduce(add, games[:n_seen]).solve(penalty).float(),
-    )
-    at_start = reduce(add, (part.sum(1)[0] for part in at_starts(problem, offset, critic.basis))) / len(
-        log.starts
-    )
-    direction = -(at_start.double() @ response).float()
-    weight = mass * torch.cat([part.tests @ direction for part in parts])
-    # d^π/ρ is never negative. Weights that cancel each other show that these features can't express it.
-    trust = float((weight.sum() / weight.abs().sum()).nan_to_num().clamp(0, 1) ** caution)
-    residual, blind_residual = (
-        torch.cat([part.residual + part.differences @ each for part in parts])
-        for each in (trust * change, trust * blind_change)
-    )
-    critic.set_last_layer((theta + trust * change)[None])
-    values = start_values(problem, critic, offset)[0].cpu()
-    block = log.block[rows].cpu()
-    return Solution(
-        value=float(values.mean()),
-        shift=float(at_start @ change),
-        trust=trust,
-        start_values=values,
-        block_weight=block.bincount(weight.abs().cpu().double(), log.n_blocks),
-        block_error=block.bincount(-(weight * residual).cpu().double(), log.n_blocks),
-        effective_rows=float(weight.abs().sum().square() / weight.square().sum()),
-        rows=rows,
-        remaining=remaining,
-        mass=mass.to(problem.storage),
-        held_out=held_out[rows],
-        residual=blind_residual.to(problem.storage),
-    )
+    metric = regularized((game.gram[: len(theta), : len(theta)] + spread) / 2)
+    response = game.response(pull / log.steps_that_matter**2 * metric)
+    at_start = torch.cat(list(at_starts(problem, offset, critic.basis)), 1)[0]
+    at_start = problem.staying(offset[0] + log.starts).to(device) @ at_start / len(log.starts)
+    direction = -(pad(at_start, (0, CLOCK_COLUMNS)).double() @ response).float()
+    weight, trust = mass * torch.cat([part.tests @ direction for part in parts]), 1.0
+    if ratio is not None:
+        trust = moves * float((weight.sum() / weight.abs().sum()).nan_to_num().clamp(0, 1) ** 2)
+        learned = mass * (ratio[rows] / density[rows]).to(device)
+        ended = 1 - log.flow_discount[rows] * problem.staying(offset[0] + log.next_state[rows])
+        weight = trust * weight.nan_to_num() + (1 - trust) * learned / (learned @ ended.to(device))
+    change = trust * (response @ game.imbalance).float()
+    residual = torch.cat([part.residual + part.differences @ change for part in parts])
+    critic.set_last_layer((theta + change)[None, :-CLOCK_COLUMNS])  # The clock is 0 at the start.
+    starts = start_values(problem, critic, offset)[0].to(problem.storage)
+    return Evidence(rows, weight.to(problem.storage), residual.to(problem.storage), starts)

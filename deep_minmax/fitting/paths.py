@@ -1,135 +1,130 @@
-"""A policy's paths in its step model, cut into stretches that a critic can learn from."""
+"""Model rollouts: a policy's own paths in the learned dynamics."""
 
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from deep_minmax.core.hardware import CPU
 from deep_minmax.fitting.choices import mean_and_draws
-from deep_minmax.fitting.problem import Problem
-from deep_minmax.fitting.step_model import StepModel, StepNetwork
-from deep_minmax.learning.networks import pair_inputs
-from deep_minmax.learning.sampling import generator, resample, shuffled_grid, thin, uniforms
+from deep_minmax.learning.log import discounted_steps, longest_episode
+from deep_minmax.learning.sampling import generator
+from deep_minmax.models.dynamics import Dynamics
+from deep_minmax.policies.bound import BoundPolicy
 
-STRETCH = 32  # Steps between bootstraps.
-MOST_STRETCHES = 14
-ROWS_FROM_STARTS, PATHS_FROM_LOG = 2**16, 1024
-FEWEST_PATHS, MOST_PATHS = 192, 2048  # From the starts.
-START_SHARE = 0.75  # Of the rows. The others branch off the log, and reach what the paths from starts miss.
-MOST_ROWS = 2 * ROWS_FROM_STARTS + STRETCH * PATHS_FROM_LOG
-LEAST_START_SHARE = 0.1
-DONORS = 2**14  # Logged rows whose errors become the noise.
-MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
+LENGTH, LONGEST = 3.5, 4096  # In effective horizons, and in steps. Then a path goes on at its late rates.
+FIRST_PATHS = 128  # For each member. They are kept, and show how many more are needed.
+KEPT_ROWS, MOST_ROWS = 2**18, 2**19
+PRECISION = 0.003  # The standard error to aim for, in typical rewards a step.
+_NEGLIGIBLE = 1e-3
 
 
-class Paths(NamedTuple):
-    """Row i goes from `inputs[i]` to `inputs[target[i]]`, with the discounted reward in between."""
+@dataclass(frozen=True)
+class Paths:
+    """[T, paths, ...], on the host, in scaled units."""
 
-    inputs: Tensor
-    target: Tensor
+    dynamics: Dynamics
+    state: Tensor
+    action: Tensor
+    policy_mean: Tensor
     reward: Tensor
     discount: Tensor
-    density: Tensor  # 0 at the end of a stretch, which is only bootstrapped from.
+    tail_steps: Tensor | float = 0.0  # [paths]: the discounted steps after the last, whose rewards it holds.
+
+    @property
+    def weight(self) -> Tensor:
+        """The discounted chance of being there."""
+        return torch.cat([torch.ones_like(self.discount[:1]), self.discount[:-1].cumprod(0)])
+
+    @property
+    def life(self) -> float:
+        """The discounted number of steps."""
+        weight = self.weight
+        return float((weight.sum(0) + weight[-1] * self.tail_steps).mean())
+
+    def returns(self) -> Tensor:
+        """From each step to the last."""
+        returns = self.reward.clone()
+        for t in range(len(returns) - 2, -1, -1):
+            returns[t].addcmul_(self.discount[t], returns[t + 1])
+        return returns
 
 
-class World:
-    """One policy in its own tuned model. The noise is the model's errors on logged rows, rescaled."""
+class ModelValue(NamedTuple):
+    start_values: Tensor  # [n_starts]. A start that had no path has the mean.
+    member_values: list[float]
+    noise: float  # The standard error from the number of paths.
+    paths: Paths
 
-    def __init__(
-        self, problem: Problem, k: int, model: StepModel, network: StepNetwork, envelope: Tensor
-    ) -> None:
-        self.problem, self.log, self.policy = problem, problem.log, problem.policies[k]
-        self.network, self.envelope = network, envelope
-        self.mean, self.spread = model.mean.cpu(), model.spread.cpu()
-        donors = model.steps(self._logged(DONORS, "donors")[None], CPU)
-        prediction = network.predict(donors.pair)
-        self.noise, self.noise_scale = donors.errors(prediction)[0], prediction.log_scale[0]
-        self.state_range, self.reward_range = model.state_range, model.reward_range
-        self.can_end = bool(self.log.data.terminated.any())
 
-    def _logged(self, count: int, *key: object) -> Tensor:
-        return resample(
-            self.envelope, shuffled_grid(count, self.envelope.device, *key, self.problem.run.seed)
+def act(dynamics: Dynamics, policy: BoundPolicy, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The policy's scaled action in states [..., F], and its mean one."""
+    mean, draws = mean_and_draws(policy, dynamics.log.scales, dynamics.observations(state.flatten(0, -2)), 1)
+    action, mean = (each.view(*state.shape[:-1], -1).to(state.device) for each in (draws[:, 0], mean))
+    return action, mean
+
+
+def roll_out(dynamics: Dynamics, policy: BoundPolicy, state: Tensor, steps: int, keep: bool = True) -> Paths:
+    """From states [members, B, F]. Without `keep`, only the rewards and discounts are filled in."""
+    taken, state = [], state.to(dynamics.run.device)
+    weight = torch.ones_like(state[..., 0])
+    for t in range(steps):
+        action, mean = act(dynamics, policy, state)
+        seen = (state, action, mean) if keep else (state[:0],) * 3
+        state, reward, discount = dynamics.step(state, action)
+        taken.append((*seen, reward, discount))
+        weight *= discount
+        if t % 16 == 15 and weight.mean() < _NEGLIGIBLE:
+            break
+    return Paths(dynamics, *(torch.stack(part).flatten(1, 2).cpu() for part in zip(*taken, strict=True)))
+
+
+def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = None) -> ModelValue:
+    """Members run from the same starts. Without `episodes`, there are as many as the noise calls for."""
+    log, members = dynamics.log, dynamics.members
+    span = LENGTH * (longest_episode(log.data) if log.gamma == 1 else 1 / (1 - log.gamma))
+    steps = min(log.horizon or LONGEST, LONGEST, max(math.ceil(span), 12))
+    order = torch.randperm(log.n_starts, generator=generator("path starts", dynamics.run.seed))
+
+    def from_starts(first: int, last: int) -> Paths:
+        chosen = log.starts[order[torch.arange(first, last) % log.n_starts].to(log.storage)]
+        return _with_tails(
+            roll_out(dynamics, policy, log.states[chosen].expand(members, -1, -1), steps, not first)
         )
 
-    def rows(self, replica: int) -> Paths:
-        """Paths from the starts are thinned after each stretch, so that rows fall as d^π does."""
-        log, seed = self.log, self.problem.run.seed
-        count = min(max(round(ROWS_FROM_STARTS / (log.reach + STRETCH / 2)), FEWEST_PATHS), MOST_PATHS)
-        order = torch.randperm(log.n_starts, generator=generator("imagined starts", seed, replica))
-        first = log.starts[order.repeat(-(-count // log.n_starts))[:count].to(log.starts.device)]
-        state, stretches, chance = log.states[first].cpu(), [], 1.0
-        for index in range(MOST_STRETCHES):
-            left = None if log.horizon is None else torch.full((len(state),), log.horizon - index * STRETCH)
-            rows, state = self._stretch(state, left)
-            stretches.append(rows._replace(density=rows.density * chance))
-            going_on = rows.discount[: len(state)]
-            if not (expected := float(going_on.sum())) >= 1:
-                break
-            kept, _ = thin(going_on, math.ceil(expected), "imagined paths", seed, replica, index)
-            state, chance = state[kept], chance * expected / len(kept)
-        # Over a long reach the paths stop early, and the branches must stand for the rest of it.
-        later = 1 if log.horizon is None else max(1 - MOST_STRETCHES * STRETCH / log.horizon, 0)
-        share = min(START_SHARE, 1 - later * chance * len(state) / count * (expected >= 1))
-        roots = self._logged(PATHS_FROM_LOG, "branches", replica)
-        left = self.problem.time_left(roots, uniforms(roots.shape, roots.device, "branches", seed, replica))
-        branches, _ = self._stretch(log.states[roots].cpu(), None if left is None else left.cpu())
-        return _joined([_joined(stretches), branches], [max(share, LEAST_START_SHARE), 1 - share])
+    def variance(returns: Tensor, count: int) -> float:
+        """Of the mean of `count` starts' paths: from the paths' own noise, and from the starts left out."""
+        within = float(returns.var(0).mean()) / members if members > 1 else float(returns.var())
+        between = max(float(returns.mean(0).var()) - within, 0)
+        return (within + between * max(1 - count / log.n_starts, 0)) / count
 
-    def _stretch(self, state: Tensor, left: Tensor | None) -> tuple[Paths, Tensor]:
-        """Rows in the order of time, and the last states. `left` is the steps to go, with a horizon."""
-        inputs, rewards, discounts = [], [], []
-        for _ in range(STRETCH):
-            action, seen = self._act(state, left)
-            state, reward, discount = self._step(state, action)
-            if left is not None:
-                left = (left - 1).clamp_(min=0)
-                discount = discount * (left > 0)
-            inputs.append(seen)
-            rewards.append(reward)
-            discounts.append(discount)
-        inputs.append(self._act(state, left)[1])
-        ones = torch.ones(1, len(state))
-        density = torch.cat([ones, torch.stack(discounts[:-1]).cumprod(0), 0 * ones])
-        returns, onward = [0 * ones[0]], [ones[0]]
-        for reward, discount in zip(reversed(rewards), reversed(discounts), strict=True):
-            returns.insert(0, reward + discount * returns[0])
-            onward.insert(0, discount * onward[0])
-        target = (STRETCH * len(state) + torch.arange(len(state))).repeat(STRETCH + 1)
-        return Paths(
-            torch.cat(inputs), target, torch.cat(returns), torch.cat(onward), density.flatten()
-        ), state
-
-    def _act(self, state: Tensor, left: Tensor | None) -> tuple[Tensor, Tensor]:
-        """A scaled action, and the critic's inputs for it."""
-        scales, obs = self.log.scales, self.log.data.obs
-        rows = np.repeat(obs[:1], len(state), 0)  # Columns that never change keep their value.
-        rows[:, scales.columns.numpy()] = (state * scales.state_spread + scales.state_mean).numpy()
-        mean, draws = mean_and_draws(self.policy, scales, rows, 1)
-        inputs = pair_inputs(state, draws[:, 0], mean if self.problem.policy_inputs else None)
-        return draws[:, 0], self.log.with_time(inputs, left)
-
-    def _step(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        mean, log_scale, end = (x[0] for x in self.network.predict(pair_inputs(state, action, None)[None]))
-        donor = torch.randint(DONORS, (len(state),))
-        gain = (log_scale - self.noise_scale[donor]).clamp_(max=MOST_NOISE_GAIN).exp_()
-        outcome = torch.addcmul(self.mean, mean.addcmul_(self.noise[donor], gain), self.spread)
-        going_on = (-end).sigmoid_() if self.can_end else torch.ones_like(end)
-        return (
-            (state + outcome[:, :-1]).clamp_(*self.state_range),
-            outcome[:, -1].clamp(*self.reward_range),
-            self.log.gamma * going_on,
-        )
+    count = min(FIRST_PATHS, max(KEPT_ROWS // (members * steps), 32))
+    paths = from_starts(0, count)
+    returns = paths.returns()[0].view(members, -1)
+    wanted, most = count, max(MOST_ROWS // (members * len(paths.reward)), count)
+    while wanted < most and variance(returns, wanted) > (PRECISION * paths.life) ** 2:
+        wanted = min(wanted + count // 2, most)
+    wanted = wanted if episodes is None else math.ceil(episodes / members)
+    if wanted > count:
+        returns = torch.cat([returns, from_starts(count, wanted).returns()[0].view(members, -1)], 1)
+    start = order[torch.arange(returns.shape[1]) % log.n_starts]
+    sums, visits = (
+        torch.zeros(members, log.n_starts).index_add_(1, start, returns),
+        start.bincount(None, log.n_starts),
+    )
+    values = (sums / visits).nanmean(1)
+    start_values = (sums.mean(0) / visits).where(visits > 0, values.mean())
+    return ModelValue(start_values, values.tolist(), variance(returns, returns.shape[1]) ** 0.5, paths)
 
 
-def _joined(parts: list[Paths], shares: list[float] | None = None) -> Paths:
-    """With `shares`, each part gets that much of the density."""
-    moved, done = [], 0
-    for i, part in enumerate(parts):
-        density = part.density if shares is None else part.density * (shares[i] / part.density.sum())
-        moved.append(part._replace(target=part.target + done, density=density))
-        done += len(part.target)
-    return Paths(*map(torch.cat, zip(*moved, strict=True)))
+def _with_tails(paths: Paths) -> Paths:
+    """Each path's last reward also holds what would follow, at the rates of all paths' last quarter."""
+    log, late = paths.dynamics.log, slice(3 * len(paths.reward) // 4, None)
+    weight = paths.weight[late].double() + 1e-30
+    reward, discount = (
+        float((weight * each[late]).sum() / weight.sum()) for each in (paths.reward, paths.discount)
+    )
+    steps = discounted_steps(min(discount, 1 - 1e-7), (log.horizon or math.inf) - len(paths.reward))
+    paths.reward[-1] += paths.discount[-1] * steps * reward
+    return replace(paths, tail_steps=paths.discount[-1] * steps)

@@ -11,9 +11,10 @@ from deep_minmax.core.hardware import chunk_rows
 from deep_minmax.core.randomness import derive_seed
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.loop import ROUND, Learner, Player, by_step
+from deep_minmax.learning.loop import ROUND, Learner, by_step
 from deep_minmax.learning.networks import LogRatio
 from deep_minmax.learning.objectives import flow_loss
+from deep_minmax.learning.optimizers import Player
 from deep_minmax.learning.sampling import generator, resample, shuffled_grid, uniforms
 
 WIDTH = 64
@@ -29,21 +30,14 @@ ACTION_BLUR = 0.1
 @dataclass(frozen=True)
 class Ratio:
     network: LogRatio
-    values: Tensor  # [K, N] on the logged rows, with mean 1.
-    log_scale: Tensor  # [K], with values = exp(network − log_scale).
+    values: Tensor  # [N] on the logged rows, with mean 1.
+    log_scale: Tensor  # With values = exp(network − log_scale).
 
 
 class _Flow(NamedTuple):
     inputs: Tensor  # Logged pairs, then their successors, then starts.
     log_density: Tensor
     discount: Tensor
-
-
-def base_density(log: Log) -> Tensor:
-    """Half uniform, and half the logging policy's own occupancy. [N], with mean 1."""
-    early = (1 - 1 / log.reach) ** (log.step - log.step.min()).float()
-    density: Tensor = 0.5 + 0.5 * early / early.mean()
-    return density
 
 
 def check_infinite_horizon(log: Log) -> None:
@@ -62,18 +56,22 @@ def on_rows(problem: Problem, network: LogRatio, rows: Tensor) -> Tensor:
     return values
 
 
-def occupancy_ratio(problem: Problem) -> Ratio:
-    """Fitted once for a group of policies, whichever estimators ask."""
-    key = f"ratio {problem.policy_inputs}"
-    if key not in problem.shared:
-        problem.shared[key] = _fit(problem)
-    ratio: Ratio = problem.shared[key]
-    return ratio
+def occupancy_ratios(problem: Problem) -> list[Ratio]:
+    """One for each policy. They are fitted once, whichever estimators ask."""
+    keys = [("ratio", problem.policy_inputs, name) for name in problem.run.policies]
+    if not all(key in problem.shared for key in keys):
+        fitted = _fit(problem)
+        problem.shared.update({key: (fitted, k) for k, key in enumerate(keys)})
+    found: list[tuple[Ratio, int]] = [problem.shared[key] for key in keys]
+    return [
+        Ratio(each.network.members(slice(k, k + 1)), each.values[k], each.log_scale[k]) for each, k in found
+    ]
 
 
 def _fit(problem: Problem) -> Ratio:
+    """All policies' ratios, stacked."""
     log, run, storage = problem.log, problem.run, problem.storage
-    offset, base, discount = problem.offsets(), base_density(log), log.flow_discount
+    offset, base, discount = problem.offsets(), log.base_density, log.flow_discount
     size, count = len(offset), ROUND * BATCH
     inputs = problem.logged_inputs(offset * 0, offset).shape[-1]
     network = LogRatio([derive_seed("ratio", run.seed)] * size, [inputs, WIDTH, WIDTH, 1]).to(run.device)
@@ -95,18 +93,14 @@ def _fit(problem: Problem) -> Ratio:
             refill(index)
         part = slice(index % ROUNDS_PER_POOL * count, (index % ROUNDS_PER_POOL + 1) * count)
         rows, source = pool[:, part], generator("ratio round", run.seed, index)
-        picks = torch.randint(len(log.starts), (ROUND, STARTS), generator=source).to(
-            storage, non_blocking=True
-        )
+        picks = torch.randint(len(log.starts), (ROUND, STARTS), generator=source).to(storage)
         onward = log.next_state[rows].view(size, ROUND, BATCH)
         states = torch.cat([onward, log.starts[picks].expand(size, -1, -1)], -1)
         action = problem.choices.draw(
             offset[..., None] + states, uniforms(states.shape[1:], storage, index, run.seed)
         )
         if not log.is_discrete:
-            blur = ACTION_BLUR * torch.randn(action.shape[1:], generator=source).to(
-                storage, non_blocking=True
-            )
+            blur = ACTION_BLUR * torch.randn(action.shape[1:], generator=source).to(storage)
             action = (action + blur).clamp(lowest, highest)
         logged = problem.logged_inputs(rows, offset).unflatten(1, (ROUND, BATCH))
         return _Flow(

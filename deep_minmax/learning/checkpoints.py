@@ -12,14 +12,14 @@ from torch import Tensor
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.files import write_atomically
+from deep_minmax.core.migrations import current_version, migrated
 
-FORMAT_VERSION = 1
 SECONDS_BETWEEN_SAVES = 15.0
 
 
 def save_tensors(path: Path, kind: str, tensors: dict[str, Tensor], **details: Any) -> None:
     """Store tensors beside JSON details. `kind` says what the file is."""
-    header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **details})
+    header = json.dumps({"kind": kind, "format_version": current_version(kind), **details})
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, save(copies, {"deep_minmax": header}))
@@ -31,16 +31,18 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         with safe_open(path, "pt") as file:
             details = json.loads(file.metadata()["deep_minmax"])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        found, is_newer = details["kind"], details["format_version"] > FORMAT_VERSION
+        found = details["kind"]
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is missing, damaged or not a saved {kind} of deep-minmax: {error}"
         ) from error
     if found != kind:
         raise InputError(f"{path} holds a saved {found}, not a {kind}.")
-    if is_newer:
-        raise InputError(f"{path} has format version {details['format_version']}. Upgrade deep-minmax.")
-    return tensors, details
+    try:
+        details = migrated(kind, details | {"tensors": tensors})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return details.pop("tensors"), details
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,17 @@ def pair_inputs(state: Tensor, action: Tensor, policy_mean: Tensor | None) -> Te
     if policy_mean is None:
         return torch.cat([state, action], -1)
     gap = action - policy_mean
+    return torch.cat([state, action, 2 * gap, closeness(gap).mul_(2)], -1)
+
+
+def closeness(gap: Tensor) -> Tensor:
+    """Gaussian kernels of the gap between two scaled actions. [..., A] -> [..., 3]."""
     distance = gap.square().mean(-1, keepdim=True)
-    closeness = torch.cat([distance * (-1 / width) for width in _CLOSENESS_WIDTHS], -1).clamp_(min=-30).exp_()
-    return torch.cat([state, action, gap.mul_(2), closeness.mul_(2)], -1)
+    return torch.cat([distance * (-1 / width) for width in _CLOSENESS_WIDTHS], -1).clamp_(min=-30).exp_()
 
 
 def time_inputs(remaining: Tensor, gamma: float, horizon: int) -> Tensor:
-    """For `remaining` steps to go. The last column is the share of the horizon's reach that is left."""
+    """For `remaining` steps to go. The last column is the share of Σ γ^t that is left."""
     share = remaining / horizon if gamma == 1 else (1 - gamma ** remaining.float()) / (1 - gamma**horizon)
     return torch.stack([1 / remaining.clamp(min=1), share], -1)
 
@@ -57,6 +61,11 @@ class Stack(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.biases[-1], self.features(x), self.weights[-1])
+
+    def column_sizes(self) -> Tensor:
+        """The sum over the inputs of the norm of each one's weights: a group lasso. [K]."""
+        sizes: Tensor = torch.linalg.vector_norm(self.weights[0], dim=-1)
+        return sizes.sum(-1)
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor], **options: Any) -> Self:

@@ -6,8 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
-
 from deep_minmax.assessment.evidence import Evidence
+
 from deep_minmax.assessment.scores import regret, relative_error, spearman
 from deep_minmax.assessment.verdicts import judge
 from deep_minmax.results.ranking import interval_held

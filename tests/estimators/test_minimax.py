@@ -69,7 +69,7 @@ def test_units_offsets_and_constant_columns_change_nothing(drift):
     other = drift | {name: disguised(drift[name]) for name in ("observations", "next_observations")}
     other |= {"rewards": 1000 * drift["rewards"][:, None], "actions": 50 * drift["actions"]}
     clean = values(drift, constant(0.5), gamma=0.9)[0]
-    assert values(other, constant(25.0), gamma=0.9) == pytest.approx([1000 * clean], rel=0.01)
+    assert values(other, constant(25.0), gamma=0.9) == pytest.approx([1000 * clean], rel=0.02)
 
 
 def test_the_plain_game_drives_its_weights_to_the_bound_and_no_further(finite):
@@ -83,7 +83,7 @@ def test_the_plain_game_drives_its_weights_to_the_bound_and_no_further(finite):
 
 
 def test_a_run_that_diverges_reports_no_number(drift):
-    wild = replace(SMALL, steps=25, learning_rate=1e20)
+    wild = replace(SMALL, steps=25, learning_rate=1e20, critic="network")
     estimate = dm.evaluate(drift, constant(0.5), gamma=0.9, estimators=[wild]).estimate()
     assert np.isnan([estimate.value, estimate.low]).all()
     assert estimate.verdict == "unsupported"

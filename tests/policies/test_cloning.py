@@ -13,11 +13,6 @@ from deep_minmax.policies.bound import bind
 from deep_minmax.policies.load import load_policies
 
 
-@pytest.fixture(autouse=True)
-def _short_training(monkeypatch):
-    monkeypatch.setattr(cloning, "STEPS", 300)
-
-
 def log(obs, action, obs_space, action_space):
     zeros = np.zeros(len(obs), np.int64)
     return Transitions(
@@ -49,14 +44,13 @@ def test_a_continuous_clone_keeps_both_modes_and_the_mass_on_the_bound():
     assert ((draws + 0.7).abs() < 0.2).float().mean() == pytest.approx(0.7, abs=0.05)
 
 
-def test_one_transition_without_bounds_can_be_cloned_and_one_seed_gives_one_clone(monkeypatch):
-    monkeypatch.setattr(cloning, "STEPS", 50)
+def test_one_transition_without_bounds_can_be_cloned_and_one_seed_gives_one_clone():
     free = spaces.Box(-np.inf, np.inf, (1,))
     data = log(np.ones((1, 1)), np.float32([[7]]), free, free)
     first, again, other = (cloning.clone_logging_policy(data, seed) for seed in (0, 0, 1))
     assert bind(first, free, free, data.obs).act(data.obs) == 7
-    assert torch.equal(first.network[0].weight, again.network[0].weight)
-    assert not torch.equal(first.network[0].weight, other.network[0].weight)
+    assert torch.equal(first.network.weights[0], again.network.weights[0])
+    assert not torch.equal(first.network.weights[0], other.network.weights[0])
 
 
 def test_a_discount_weights_the_early_steps():

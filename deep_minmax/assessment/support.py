@@ -1,0 +1,104 @@
+"""The chance that a policy leaves what the log covers, and its value if the worst then follows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from deep_minmax.assessment.marks import SCORED_ROWS, Detectors, unlogged_pairs
+from deep_minmax.fitting.fit import Evidence, Fit
+from deep_minmax.fitting.linear import solve_closed_form
+from deep_minmax.fitting.paths import Paths
+from deep_minmax.fitting.problem import Problem
+from deep_minmax.learning.sampling import thin
+
+Refit = Callable[[Problem], Fit]
+
+
+@dataclass(frozen=True)
+class Support:
+    """In scaled units. Where the escape chance is 0, the rest is None."""
+
+    escape_chance: float = 0.0
+    worst_value: float | None = None  # With the lowest return after each escape.
+    # For each state of the log and each of the policy's options there, the chance of counting as an escape.
+    off_log: Tensor | None = None
+    evidence: Evidence | None = None  # Of the worst value. What is filled in off the log has no part in it.
+    stopped: Problem | None = None
+    path_marks: Tensor | None = None  # [T, paths], in place of that where the value is from model rollouts.
+
+
+def support(problem: Problem, evidence: Evidence, refit: Refit, lowest: float) -> Support:
+    """For a problem of one policy. `lowest` is the scaled return that may follow an escape."""
+    if evidence.paths is not None:
+        return _along_paths(problem, evidence, evidence.paths, lowest)
+    log, off_log = problem.log, off_log_options(problem, visited_states(problem, evidence))
+    if off_log is None:
+        return Support()
+    # Ending the episode at a mark gives the same policy two more values, which any estimator can find.
+    stopped = replace(problem, choices=problem.choices.ending_at(off_log), shared={})
+    counting = replace(log, reward=0 * log.reward, reward_unit=1.0, reward_shift=0.0, value_range=(0.0, 1.0))
+    escape = solve_closed_form(replace(stopped, log=counting, payoff=1.0))
+    widened = replace(log, value_range=(min(log.value_range[0], lowest), log.value_range[1]))
+    stopped = replace(stopped, log=widened, payoff=lowest)
+    if escape.value == 0:
+        return Support()
+    if escape.failure or (worst := refit(stopped)).failure:
+        return Support(1.0, lowest, off_log)
+    return Support(escape.value, max(log.scaled(worst.value), lowest), off_log, worst.evidence, stopped)
+
+
+def visited_states(problem: Problem, evidence: Evidence) -> Tensor:
+    """[S]: the share of the policy's steps that it takes in each of the log's states."""
+    log, rows = problem.log, evidence.rows
+    onward = (evidence.weight.clamp(min=0) * log.flow_discount[rows]).float()
+    visits = onward.new_zeros(len(log.states)).index_add_(0, log.next_state[rows], onward)
+    visits.index_add_(0, log.starts, torch.full_like(log.starts, 1 / len(log.starts), dtype=torch.float32))
+    return visits / visits.sum()
+
+
+def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
+    """Marks [S, options] for a policy with these `visited_states`, or None if it has no gap."""
+    log, choices = problem.log, problem.choices
+    states = torch.arange(len(log.states), device=problem.storage)
+    if log.is_table:
+        marks = unlogged_pairs(log, visits[:, None] * choices.chances(states))
+        return marks if (marks * choices.chances(states)).any() else None
+    detectors = Detectors.of(log, problem.run)
+
+    def surprise(state: Tensor) -> Tensor:
+        parts = state.split(2**14)
+        return torch.cat(
+            [detectors.surprise(log.states[s], log.state_fold[s], choices.options(s)) for s in parts]
+        )
+
+    some, mass = thin(visits, SCORED_ROWS, "visited", problem.run.seed)
+    tail = detectors.actions.seen_by(surprise(some), mass[:, None] * choices.chances(some))
+    new, cut = torch.zeros_like(visits), log.next_state[log.cut]
+    new[cut] = detectors.drifted(log.states[cut], log.state_fold[cut])
+    new[log.starts] = detectors.strange_starts(log)
+    if not tail.shares[0]:
+        return new[:, None].expand_as(choices.chances(states)) if (new * visits).any() else None
+    return tail.marks(surprise(states)).maximum(new[:, None])
+
+
+def _along_paths(problem: Problem, evidence: Evidence, paths: Paths, lowest: float) -> Support:
+    detectors, weight = Detectors.of(problem.log, problem.run), paths.weight
+    live = (weight > 1e-3).flatten().nonzero()[:, 0]
+    state, action, mass = (
+        x.flatten(0, 1)[live].to(problem.storage) for x in (paths.state, paths.action, weight)
+    )
+    fold, mass = (live % 2).to(problem.storage), mass / mass.sum()
+    start = (live % (weight.shape[1] // paths.dynamics.members)).to(problem.storage)
+    surprise = detectors.surprise(state, fold, action[:, None])[:, 0], detectors.actions
+    found = detectors.drifted(state, fold)
+    for scores, tail in (surprise, detectors.doubt(paths.dynamics.shared, state, action)):
+        found = found.maximum(tail.seen_by(scores, mass, start).marks(scores))
+    if not found.any():
+        return Support()
+    marks = torch.zeros(weight.numel()).index_copy_(0, live, found.cpu()).view_as(weight)
+    escapes = weight * marks * torch.cat([torch.ones_like(marks[:1]), (1 - marks[:-1]).cumprod(0)])
+    lost = float((escapes * (paths.returns() - lowest)).sum(0).mean())
+    worst = max(float(evidence.start_values.mean()) - lost, lowest)
+    return Support(float(escapes.sum(0).mean()), worst, path_marks=marks)

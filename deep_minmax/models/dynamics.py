@@ -1,0 +1,264 @@
+"""An ensemble of dynamics models. Each member holds out its own share of the episodes."""
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, embedding, silu
+
+from deep_minmax.core.hardware import hidden_dtype
+from deep_minmax.core.randomness import derive_seed
+from deep_minmax.data.spaces import Array, categories
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.loop import ROUND, Curves, Learner, by_step
+from deep_minmax.learning.networks import Stack, pair_inputs
+from deep_minmax.learning.optimizers import Player
+from deep_minmax.learning.run import Run
+from deep_minmax.learning.sampling import Order, sample_rows
+
+MEMBERS, WIDTH, DEPTH = 2, 128, 4
+BATCH, LEARNING_RATE = 512, 1.5e-2
+TUNING_BATCH, TUNING_RATE, TUNING_SHARE = 256, 4e-3, 1 / 6
+LEAST_GAIN = 0.1  # Of the squared error, for a tuned copy to be used.
+MOST_ERROR = 0.1  # Above this, the default estimator stays on the log.
+MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
+OVERSHOOT = 0.5  # Paths may leave the logged range of a column by this share of it.
+_SCALE_WEIGHT = 0.02  # Small, so that the hidden layers serve the mean.
+_OUTLIER = 10  # An error of more than this many predicted scales pulls no harder than one of that size.
+_LEAST_ERROR = 0.01
+_DONORS, _ROWS_IN_READINGS = 2**15, 2**10
+
+
+class Prediction(NamedTuple):
+    """An outcome is the change of each state column and then the reward, all standardised."""
+
+    mean: Tensor  # For a category's columns, the logits of its next value.
+    log_scale: Tensor  # Of the mean's absolute error.
+    end_logit: Tensor
+
+
+class Steps(NamedTuple):
+    """Logged transitions, as the model learns them."""
+
+    pair: Tensor
+    outcome: Tensor
+    known: Tensor  # 0 for categories, and for the state after an end, which logs often lack.
+    ended: Tensor
+    next_state: Tensor
+
+    def errors(self, prediction: Prediction) -> Tensor:
+        return (self.outcome - prediction.mean) * self.known
+
+
+class StepNetwork(Stack):
+    """Smooth units and skip connections fit dynamics with half the error of a plain ReLU network."""
+
+    def predict(self, pair: Tensor) -> Prediction:
+        dtype = hidden_dtype(pair)
+        x = silu(torch.baddbmm(self.biases[0], pair, self.weights[0]).to(dtype))
+        for weight, bias in list(zip(self.weights, self.biases, strict=True))[1:-1]:
+            x = x + silu(torch.baddbmm(bias.to(dtype), x, weight.to(dtype)))
+        out = self.biases[-1] + x @ self.weights[-1].to(dtype)
+        mean, scale, end = out.split(out.shape[-1] // 2, -1)
+        # Scales stay within e⁻⁷ to e, and endings start out rare.
+        return Prediction(mean, 4 * (scale / 4 + 0.7).tanh() - 3, 3 * end[..., 0] - 5)
+
+
+def default_steps(log: Log) -> int:
+    return ROUND * max(round(min(3000 * (len(log) / 500_000) ** 0.3, 6000) / ROUND), 16)
+
+
+class Dynamics:
+    """Works on scaled states and actions. Its noise is its own errors on held-out rows, rescaled."""
+
+    # Known once it is fitted.
+    steps: int
+    error: float
+    noise: Tensor
+    noise_scale: Tensor
+    shared: "Dynamics"  # Of a tuned copy, the ensemble that it came from.
+
+    def __init__(self, log: Log, run: Run, members: int = MEMBERS, width: int = WIDTH) -> None:
+        self.log, self.run, self.members, device = log, run, members, run.device
+        self.held_out, self.ended = log.held_out(members), torch.tensor(log.data.terminated).to(log.storage)
+        self.can_end = bool(log.data.terminated.any())
+        self.source, self.code = (each[log.scales.columns.numpy()] for each in _feature_sources(log))
+        is_number = np.isnan(self.code)
+        self.groups = [
+            torch.tensor(np.flatnonzero(self.source == column), device=device)
+            for column in np.unique(self.source[~is_number])
+        ]
+        going_on = sample_rows(~self.ended + 1e-9, _DONORS, "changes", run.seed)
+        change = log.states[log.next_state[going_on]] - log.states[log.state[going_on]]
+        pairs = zip(
+            *(torch.std_mean(each, 0, correction=0) for each in (change, log.reward[:, None])), strict=True
+        )
+        spread, self.mean = (torch.cat(each).to(device) for each in pairs)
+        # Rounding alone moves a counter's steps apart, and is nothing to learn.
+        self.spread, self.varies = spread.clamp(min=1e-4), spread > 1e-4
+        self.is_number = torch.tensor(np.append(is_number, True), device=device)
+        self.low, self.high = (each.to(device) for each in log.states.aminmax(dim=0))
+        # Many rows at an extreme show a wall, such as a speed limit. Elsewhere the log only happens to stop.
+        sample, span = log.states[log.next_state[going_on]].to(device), self.high - self.low
+        self.limits = [
+            edge + side * OVERSHOOT * span * (((sample - edge).abs() <= 1e-3 * span).float().mean(0) < 5e-3)
+            for side, edge in ((-1, self.low), (1, self.high))
+        ]
+        self.reward_range = tuple(map(float, log.reward.aminmax()))
+        sizes = [change.shape[1] + log.action.shape[1], *[width] * DEPTH, 2 * len(self.mean) + 1]
+        self.network = StepNetwork([derive_seed("dynamics", run.seed, i) for i in range(members)], sizes)
+        self.network.to(device)
+
+    @classmethod
+    def of(cls, log: Log, run: Run, steps: int | None = None) -> Self:
+        """The ensemble that all policies share. It is given up early if it stalls far above `MOST_ERROR`."""
+        key = (cls, steps := steps or default_steps(log))
+        if key not in log.shared:
+            log.shared[key] = cls(log, run).fitted(steps, BATCH, LEARNING_RATE, gives_up=True)
+        dynamics: Self = log.shared[key]
+        return dynamics
+
+    def fitted(self, steps: int, batch: int, learning_rate: float, gives_up: bool = False) -> Self:
+        self.steps, density = steps, self.log.base_density
+        unseen = self.logged(self.held_out_rows(density, _ROWS_IN_READINGS))
+        learner = replace(
+            self._learner(self.network, density[None], steps, batch, learning_rate),
+            readings=lambda _: {"error": self._error(unseen.errors(self.network.predict(unseen.pair)))},
+            is_hopeless=lambda curves: gives_up and _has_stalled(curves),
+        )
+        shape = [tuple(weight.shape) for weight in self.network.weights]
+        self.run.per_log(steps, batch, learning_rate, gives_up, shape).train("dynamics", learner, steps)
+        fitted = self._with(self.network, density)
+        fitted.shared = fitted
+        return fitted
+
+    def tuned(self, densities: Tensor, run: Run) -> list[Self]:
+        """A copy for each of `densities` [K, N], trained further on the rows that it favours.
+
+        Where that gains little on held-out rows, the errors are noise, and the shared model stands.
+        """
+        copies = {name: x.repeat(len(densities), 1, 1) for name, x in self.network.state_dict().items()}
+        network = StepNetwork.from_state(copies).to(run.device).requires_grad_(True)
+        steps = max(round(TUNING_SHARE * self.steps), 1)
+        run.train(
+            "tuned dynamics", self._learner(network, densities, steps, TUNING_BATCH, TUNING_RATE), steps
+        )
+        found = []
+        for k, density in enumerate(densities):
+            own = self._with(network.members(slice(k * self.members, (k + 1) * self.members)), density)
+            before = self._with(self.network, density).noise.square().mean()
+            found.append(own if own.noise.square().mean() < (1 - LEAST_GAIN) * before else self)
+        return found
+
+    def held_out_rows(self, density: Tensor, count: int) -> Tensor:
+        """[members, count] rows that each member never saw."""
+        seed = self.run.seed
+        return torch.stack(
+            [sample_rows(density * own + 1e-12, count, "unseen", seed) for own in self.held_out]
+        )
+
+    def logged(self, rows: Tensor) -> Steps:
+        log, ended = self.log, self.ended[rows].float()
+        state, onward = (embedding(index[rows], log.states) for index in (log.state, log.next_state))
+        parts = pair_inputs(state, embedding(rows, log.action), None), ended, onward
+        pair, ended, onward = (each.to(self.run.device) for each in parts)
+        change = onward - pair[..., : onward.shape[-1]]
+        outcome = torch.cat([change, log.reward[rows].to(pair.device)[..., None]], -1)
+        known = self.is_number.float().repeat(*ended.shape, 1)
+        known[..., :-1] *= 1 - ended[..., None]
+        return Steps(pair, (outcome - self.mean) / self.spread, known, ended, onward)
+
+    @torch.no_grad()
+    def step(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Next states, rewards and discounts, each row of [members, B, ...] in its own member."""
+        mean, log_scale, end = self.network.predict(pair_inputs(state, action, None))
+        donor = torch.randint(len(self.noise), state.shape[:2]).to(state.device)
+        gain = (log_scale - embedding(donor, self.noise_scale)).clamp_(max=MOST_NOISE_GAIN).exp_()
+        outcome = torch.addcmul(self.mean, mean.addcmul(embedding(donor, self.noise), gain), self.spread)
+        onward = (state + outcome[..., :-1].nan_to_num()).clamp_(*self.limits)
+        for group in self.groups:
+            gumbel = -torch.empty(*state.shape[:2], len(group)).exponential_().log_().to(state.device)
+            drawn = (mean[..., group] + gumbel).argmax(-1, keepdim=True)
+            is_drawn = drawn == torch.arange(len(group), device=state.device)
+            onward[..., group] = torch.where(is_drawn, self.high[group], self.low[group])
+        going_on = (-end).sigmoid_() if self.can_end else torch.ones_like(end)
+        return onward, outcome[..., -1].clamp(*self.reward_range), self.log.gamma * going_on
+
+    @torch.no_grad()
+    def disagreement(self, state: Tensor, action: Tensor) -> Tensor:
+        """The members' spread about the outcome of each pair, in standardised units. [B]."""
+        pair = pair_inputs(state, action, None).to(self.run.device)
+        parts = [self.network.predict(x.expand(self.members, -1, -1)).mean for x in pair.split(2048)]
+        spreads = [(each - each.mean(0)).square().mean(0) @ self.varies.float() for each in parts]
+        return torch.cat(spreads).sqrt().to(state.device)
+
+    def observations(self, state: Tensor) -> Array:
+        """Scaled states [B, F] as the raw rows that policies take."""
+        scales, state = self.log.scales, state.cpu()
+        rows = np.repeat(self.log.data.obs[:1], len(state), 0)  # Columns that never change keep their value.
+        rows[:, self.source] = (state * scales.state_spread + scales.state_mean).numpy()
+        for group in (each.cpu().numpy() for each in self.groups):
+            rows[:, self.source[group[0]]] = self.code[group][state.numpy()[:, group].argmax(1)]
+        return rows
+
+    @torch.no_grad()
+    def _with(self, network: StepNetwork, density: Tensor) -> Self:
+        """This model with another network, and that network's errors on held-out rows."""
+        other, unseen = copy.copy(self), self.logged(self.held_out_rows(density, min(_DONORS, len(self.log))))
+        prediction = network.predict(unseen.pair)
+        errors, has_next = unseen.errors(prediction), (unseen.ended == 0) | unseen.ended.all()
+        other.network, other.error = network.requires_grad_(False), float(self._error(errors).mean())
+        other.noise, other.noise_scale = errors[has_next], prediction.log_scale[has_next]
+        return other
+
+    def _error(self, errors: Tensor) -> Tensor:
+        """Mean absolute error over the spread of what is predicted. It includes a random system's noise."""
+        return errors.abs().mean(1) @ self.varies.float() / self.varies.sum().clamp(min=1)
+
+    def _learner(
+        self, network: StepNetwork, densities: Tensor, steps: int, batch: int, learning_rate: float
+    ) -> Learner[Steps]:
+        seen = (density * ~own + 1e-12 for density in densities for own in self.held_out)
+        order = Order(seen, steps, batch, "dynamics", self.run.seed)
+
+        def loss(rows: Steps, _: int) -> Tensor:
+            prediction = network.predict(rows.pair)
+            total = _step_loss(prediction, rows)
+            for group in self.groups:
+                logits, chosen = prediction.mean[..., group].mT, rows.next_state[..., group].argmax(-1)
+                total = total + cross_entropy(logits, chosen, reduction="none") * (1 - rows.ended)
+            return total.mean(-1)
+
+        players = {"model": Player(network, learning_rate, preconditioned=True)}
+        return Learner(players, lambda index: Steps(*map(by_step, self.logged(order(index)))), loss)
+
+
+def _feature_sources(log: Log) -> tuple[Array, Array]:
+    """For each column of `Transitions.features`: its raw column, and the category that it marks, or NaN."""
+    codes = [[np.nan]] * log.data.obs.shape[1]
+    for column, start, count in categories(log.data.observation_space):
+        codes[column] = list(range(start, start + count))
+    return np.repeat(np.arange(len(codes)), [len(each) for each in codes]), np.concatenate(codes)
+
+
+def _has_stalled(curves: Curves) -> bool:
+    """Whether the error is far too high, and has hardly fallen over the later half of training so far."""
+    errors = curves["error"].mean(1).tolist()
+    half = len(errors) // 2
+    return half >= 2 and bool(min(errors[half:]) > max(2 * MOST_ERROR, 0.9 * errors[half - 1]))
+
+
+def _step_loss(prediction: Prediction, rows: Steps) -> Tensor:
+    """Squared errors over their predicted size: still least at the mean, yet easy rows get fitted closely."""
+    errors = rows.errors(prediction)
+    squared = errors.square().mean(-1)
+    with torch.no_grad():
+        scale = prediction.log_scale.exp()
+        size = scale.square().mean(-1).maximum(squared / _OUTLIER**2).sqrt() + _LEAST_ERROR
+        # The slope of a Laplace likelihood in the log of its scale.
+        slope = (1 - (errors.abs() / scale).clamp(max=_OUTLIER)) * rows.known
+    ending = binary_cross_entropy_with_logits(prediction.end_logit, rows.ended, reduction="none")
+    return squared / (2 * size) + _SCALE_WEIGHT * (slope * prediction.log_scale).mean(-1) + ending
