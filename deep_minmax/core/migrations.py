@@ -17,6 +17,20 @@ _DEFAULTS_OF_0_2 = {
     **dict.fromkeys(["policy_inputs", "adversary", "damped", "exact_solve", "use_reward"], True),
     **dict.fromkeys(["done", "jumps", "action_kind", "observation_kind"], "auto"),
 }
+_PRESETS_OF_0_2: dict[Any, dict[str, Any]] = {
+    "model": {"width": 256, "learning_rate": 1e-3},
+    "mwl": {"critic_penalty": 1, "weight_penalty": 0, "use_reward": False},
+    "minimax_plain": dict.fromkeys(
+        ["envelope_share", "imagined_share", "damped", "exact_solve", "policy_inputs"], 0
+    ),
+}
+
+
+def _default_in_0_2(key: str, settings: Stored) -> Any:
+    """The command's keys are like `estimator.width`, and the API's like `estimators.model.width`."""
+    section, _, name = key.rpartition(".")
+    preset = settings.get(f"{section}.name", section.removeprefix("estimators."))
+    return (_DEFAULTS_OF_0_2 | _PRESETS_OF_0_2.get(preset, {})).get(name)
 
 
 def _identity_of_0_2(stored: Stored) -> Stored:
@@ -32,7 +46,7 @@ def _identity_of_0_2(stored: Stored) -> Stored:
         "inputs": {name: text for name, text in inputs.items() if name not in CLONES},
         "rounded": True,
         "left_at_default": [
-            key for key, value in settings.items() if value == _DEFAULTS_OF_0_2.get(key.rpartition(".")[2])
+            key for key, value in settings.items() if value == _default_in_0_2(key, settings)
         ],
     }
 

@@ -1,6 +1,6 @@
 """Runs that 0.2.0 stored. `expected.json` has their commands, and what that release answered.
 
-The reports, and the training checkpoints of the ratio, were removed for their size.
+The reports, and the training checkpoints of the ratio and the model, were removed for their size.
 """
 
 import json
@@ -69,6 +69,14 @@ def test_the_same_command_recognises_a_finished_run(command, run):
     assert contents(run).items() >= before.items()
     assert not Path(run, "checkpoints/training").exists()
     assert "seed was 0 and is now 1" in command(run, f"out={run} seed=1")[1]
+
+
+def test_a_default_that_has_changed_is_no_changed_setting(command):
+    stored = (record := Path("model/.run.json")).read_text()
+    assert "already finished" in command("model", "out=model")[1]
+    assert "estimator.width was 256 and is now 64" in command("model", "out=model estimator.width=64")[1]
+    record.write_text(stored.replace("0.001", "0.004"))  # The other estimators' default.
+    assert "estimator.learning_rate was 0.004" in command("model", "out=model")[1]
 
 
 def test_a_finished_run_is_found_under_its_old_default_name(command):
