@@ -103,49 +103,25 @@ def _read_done(steps: Steps, last: Array, ended: Array) -> Array:
         return ended
     lengths = every_length[ended[last]]
     longest = int(lengths.max())
-    limit = shared_limit(lengths) if longest == every_length.max() else None
+    at_longest = np.count_nonzero(lengths == longest)
     lack = "has no end flags" if steps.done is None else "has one flag for every kind of end"
-    if limit is not None:
-        at_limit = np.zeros_like(last)
-        at_limit[last] = every_length == limit
-        if not _is_time_limit(steps, last, ended, at_limit, limit):
-            raise InputError(
-                f"The log {lack}, and {at_limit.sum():,} of its {len(every_length):,} episodes end at step "
-                f"{limit:,}, which none outlasts. If the task ends there, as a course of fixed length does, "
-                f"set log.done=terminal. If a time limit cut them, set log.time_limit={limit}."
-            )
-        ended = _as_cut(steps, ended, at_limit, f"at step {limit:,}, where episodes pile up and none goes on")
-    elif steps.done is None or len(lengths) == 1 or np.count_nonzero(lengths == longest) > 1:
+    if longest == every_length.max() and shared_limit(lengths):
+        raise InputError(
+            f"The log {lack}, and {at_longest:,} of its {len(every_length):,} episodes end at step "
+            f"{longest:,}, which none outlasts. If the task ends there, as a course of fixed length does, "
+            f"set log.done=terminal. If a time limit cut them, set log.time_limit={longest}."
+        )
+    if steps.done is None or len(lengths) == 1 or at_longest > 1:
         raise InputError(
             f"The log {lack}, and episodes' lengths ({every_length.min():,} to {every_length.max():,} "
             "steps) don't show whether the task ended or a time limit cut it. Say which: log.done=terminal, "
             "log.done=time_limit, or log.time_limit=<steps> if only episodes of that length were cut."
         )
-    if ended.any():
-        steps.notes.append(
-            f"{counted(ended.sum(), 'episode end')} read as terminal, coming at varying steps. "
-            "If these episodes were cut short instead, set log.done=time_limit."
-        )
+    steps.notes.append(
+        f"{counted(len(lengths), 'episode end')} read as terminal, coming at varying steps. "
+        "If these episodes were cut short instead, set log.done=time_limit."
+    )
     return ended
-
-
-def _is_time_limit(steps: Steps, last: Array, ended: Array, at_limit: Array, limit: int) -> bool:
-    """Whether the environment says so, or the task marks its ends with a reward that these ends lack."""
-    if (steps.origin.env_spec or {}).get("max_episode_steps") == limit:
-        return True
-    early, usual = steps.reward[ended & ~at_limit], steps.reward[~last]
-    low, high = usual.min(), usual.max()  # NaN where rewards are blank, which settles nothing.
-    at_end, at_start = steps.obs[at_limit], steps.obs[np.roll(last, 1)]
-    # Observations that count the steps may well know of the end.
-    counts = (
-        (at_end == at_end[0]).all(axis=0) & (at_start == at_start[0]).all(axis=0) & (at_end[0] != at_start[0])
-    )
-    return bool(
-        len(early) >= 10
-        and ((early < low) | (early > high)).all()
-        and ((low <= steps.reward[at_limit]) & (steps.reward[at_limit] <= high)).all()
-        and not counts.any()
-    )
 
 
 def _terminals_that_reset(steps: Steps, terminated: Array, last: Array) -> Array:

@@ -219,15 +219,17 @@ def test_a_daily_total_beside_the_clock_is_asked_about():
     assert load_dataset(arrays, jumps="keep").n_episodes == 1
 
 
-def test_ends_at_a_fixed_length_are_asked_about_unless_rewards_mark_the_true_ends(make_log):
+def test_ends_at_a_fixed_length_are_asked_about_whatever_the_rewards(make_log):
+    # A contract of 20 months with a penalty for leaving early would look the same.
     log = make_log([*range(2, 14), *[20] * 8], [True] * 12 + [False] * 8)
     for e in log.episodes:
         e.reward = np.float32(e.terminated) - 1
     log.check(load_dataset(log.arrays("terminals", "timeouts") | {"done": log.flat()["terminals"]}))
     done = log.flat()["terminals"] | log.flat()["timeouts"]
-    log.check(load_dataset(log.flat("terminals", "timeouts") | {"done": done}))
-    with pytest.raises(InputError, match=r"log\.done=terminal.*log\.time_limit=20"):
-        load_dataset(log.flat("terminals", "timeouts") | {"done": done, "rewards": 1.0 * done})
+    for ends in ({"done": done}, {"done": done, "rewards": 1.0 * done}, {"episode": log.arrays()["episode"]}):
+        with pytest.raises(InputError, match=r"log\.done=terminal.*log\.time_limit=20"):
+            load_dataset(log.flat("terminals", "timeouts") | ends)
+    log.check(load_dataset(log.flat("terminals", "timeouts") | {"done": done}, time_limit=20))
 
 
 def test_one_decision_a_row():
