@@ -39,6 +39,7 @@ def fitted_q_iteration(
     if out.suffix != ".safetensors" or out.exists():
         raise InputError(f"Can't save the policy as {out}. Name a .safetensors file that doesn't exist yet.")
     data = load_dataset(data)
+    data.check_action_units()
     if data.encoder is not None:
         raise InputError("A saved policy can't hold an encoder. Give a log of encoded observations.")
     chosen = {"gamma": float(gamma), "seed": int(seed), "fqi": asdict(settings)}

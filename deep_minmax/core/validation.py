@@ -31,9 +31,8 @@ def validated(kind: type, name: str, value: Any, prefix: str) -> Any:
         try:
             result = adapter.validate_python(value)
         except ValidationError as error:
-            if value is None or not any(
-                each["type"] in ("list_type", "tuple_type") for each in error.errors()
-            ):
+            wants_list = any(each["type"] in ("list_type", "tuple_type") for each in error.errors())
+            if value is None or not wants_list:
                 raise
             result = adapter.validate_python([value])  # A list of one needs no brackets.
         if not isinstance(value, bool) or isinstance(result, bool):
@@ -46,6 +45,13 @@ def validated(kind: type, name: str, value: Any, prefix: str) -> Any:
         ]
     wanted = next(_descriptions(hint), " or ".join(dict.fromkeys(found)))
     raise InputError(f"{prefix}{name} must be {wanted}, not {value!r}.")
+
+
+def validate_fields(record: Any, prefix: str) -> None:
+    """For a frozen dataclass's `__post_init__`: check and convert each field that isn't at its default."""
+    for field in fields(record):
+        if (value := getattr(record, field.name)) is not field.default:
+            object.__setattr__(record, field.name, validated(type(record), field.name, value, prefix))
 
 
 def updated(record: Record, values: Any, prefix: str = "") -> Record:

@@ -32,7 +32,7 @@ def read(
     `is_text` says that the source has no types, as a CSV file hasn't.
     """
     names, following = roles["observation"], roles.get("next_observation", [])
-    declared = [options.categories] if isinstance(options.categories, str) else options.categories or []
+    declared = options.categories or []
     if unknown := [name for name in declared if name not in names]:
         raise InputError(f"log.categories names {listed(unknown)}, but the observations are {listed(names)}.")
     count, paired = len(columns[names[0]]), len(following) == len(names)

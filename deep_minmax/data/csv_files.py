@@ -8,7 +8,7 @@ import warnings
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import pyarrow as pa
@@ -153,14 +153,14 @@ def _header(lines: list[str], options: LogOptions) -> tuple[str, int, list[list[
     )
 
 
-def _decimal(cells: list[str], separator: str, options: LogOptions) -> str:
+def _decimal(cells: list[str], separator: str, options: LogOptions) -> Literal[".", ","]:
     """The decimal mark, from numbers that can be read only one way. 1,234 can be read two ways."""
     if options.thousands in (",", "."):
         return "," if options.thousands == "." else "."
     marked = [cell for cell in cells if _WITH_MARK.fullmatch(cell)]
     for cell in marked:
         if not _THOUSANDS.fullmatch(cell):
-            return max(".,", key=cell.rfind)
+            return "," if cell.rfind(",") > cell.rfind(".") else "."
     for cell in marked:
         if "," in cell or separator == ";":
             mark = "," if "," in cell else "."

@@ -11,6 +11,7 @@ It may then set fields of the `Steps`, such as `action_space` or `notes`. It sor
 Other libraries' logs go through `formats`, whose readers first undo how each library stores its rows.
 """
 
+import copy
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -19,11 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.arrays import read_arrays, read_npz
-from deep_minmax.data.checks import check_shapes, check_values, to_transitions, with_encoder
+from deep_minmax.data.checks import check_shapes, check_values
 from deep_minmax.data.csv_files import read_csv
 from deep_minmax.data.episodes import is_one_step, settle_episodes
 from deep_minmax.data.fillers import fill_rewards, remove_fillers
@@ -31,6 +33,7 @@ from deep_minmax.data.formats import reagent, rlds, torchrl
 from deep_minmax.data.limits import reading
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.ordering import put_in_order
+from deep_minmax.data.pairing import to_transitions
 from deep_minmax.data.request import Request
 from deep_minmax.data.spaces import Space
 from deep_minmax.data.steps import Steps
@@ -68,7 +71,7 @@ def load_dataset(
         raise InputError(
             "These transitions are already loaded. Give the options with the log they came from."
         )
-    return data if encoder is None else with_encoder(data, encoder)
+    return data if encoder is None else _with_encoder(data, encoder)
 
 
 def _transitions(steps: Steps, options: LogOptions) -> Transitions:
@@ -147,3 +150,28 @@ def _read_file(path: Path, request: Request) -> Steps | Transitions:
         f"{path} isn't in a format that is read. Save it as .csv, .tsv, .parquet, .npz, .h5 or .hdf5, or "
         "load it yourself and pass the dataframe or a mapping of arrays."
     )
+
+
+def _with_encoder(data: Transitions, encoder: Any) -> Transitions:
+    """The log with an encoder that has been tried on it. A module is copied, in eval mode."""
+    if not callable(encoder):
+        raise InputError(f"The encoder is a {type(encoder).__name__}. Give a function or a torch module.")
+    if isinstance(encoder, torch.nn.Module):
+        encoder = copy.deepcopy(encoder)
+        for module in encoder.modules():
+            module.training = False  # An exported module raises on .eval().
+    data = replace(data, encoder=encoder)
+    rows = data.obs[[0, len(data) // 2, -1]]
+    try:
+        features = data.features(rows)
+    except Exception as error:
+        raise InputError(
+            f"The encoder failed on a batch of the log's observations ({type(error).__name__}: {error}). "
+            "It gets float32 tensors in the log's own shape and units, and returns [batch, features]."
+        ) from error
+    if len(features) != len(rows) or not features.numel() or not features.isfinite().all():
+        raise InputError(
+            f"For {len(rows)} observations the encoder gave shape {tuple(features.shape)}, or values that "
+            "aren't finite. It must return finite numbers, one row an observation."
+        )
+    return data

@@ -1,10 +1,12 @@
 """How to read a log. The command exposes each field as `log.<name>=`."""
 
-from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.core.validation import Count, validate_fields
 
 # What a column or an array can be to the reader.
 ROLES = (
@@ -21,17 +23,9 @@ ROLES = (
     "probability",
     "log_probability",
 )
-_KINDS = ("auto", "discrete", "continuous")
-_CHOICES = {
-    "done": ("auto", "terminal", "time_limit"),
-    "rows": ("auto", "steps", "final", "arrival", "autoreset"),
-    "blank_rewards": ("auto", "zero"),
-    "date_order": ("auto", "day_first", "month_first"),
-    "jumps": ("auto", "cut", "keep"),
-    "action_kind": _KINDS,
-    "observation_kind": _KINDS,
-    "decimal": (None, ".", ","),
-}
+Kind = Literal["auto", "discrete", "continuous"]
+Character = Annotated[str, Field(min_length=1, max_length=1, description="a single character")]
+Range = Annotated[tuple[float, float], Field(description="[low, high], such as [-1, 1]")]
 
 
 @dataclass(frozen=True)
@@ -41,43 +35,29 @@ class LogOptions:
     download: bool = False  # Fetch a Minari id that isn't on this machine.
     # Role -> a column's name, a pattern such as "sensor_*", or a list of them. "" turns a role off.
     columns: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(ROLES))
-    done: str = "auto"  # What an episode's end means: "terminal" or "time_limit".
-    time_limit: int | None = None  # Episodes that reach this many steps were cut, and didn't terminate.
+    done: Literal["auto", "terminal", "time_limit"] = "auto"  # What an episode's end means.
+    time_limit: Count | None = None  # Episodes that reach this many steps were cut, and didn't terminate.
     # "steps": each row is one. "final": an episode's last row is only its final observation. "arrival": a
     # row holds the action and reward that led to its observation. "autoreset": the row after an end is none.
-    rows: str = "auto"
+    rows: Literal["auto", "steps", "final", "arrival", "autoreset"] = "auto"
     no_action: Any = None  # What the log writes for "no action" on an episode's last row, such as -1.
-    blank_rewards: str = "auto"  # "zero" reads every blank reward as 0.
+    blank_rewards: Literal["auto", "zero"] = "auto"  # "zero" reads every blank reward as 0.
     categories: list[str] | None = None  # Observation columns that hold labels, whatever they look like.
-    date_order: str = "auto"  # "day_first" or "month_first", for dates such as 01/02/2026.
-    jumps: str = "auto"  # "cut" starts an episode at every jump in the observations; "keep" at none.
-    action_kind: str = "auto"  # "discrete" or "continuous", where the log declares no space.
-    observation_kind: str = "auto"
-    n_actions: int | None = None  # For discrete actions, when the log doesn't use the last ones.
-    action_range: list[float] | None = None  # [low, high] of continuous actions.
-    separator: str | None = None  # The last four are for CSV.
-    decimal: str | None = None
-    thousands: str | None = None
+    date_order: Literal["auto", "day_first", "month_first"] = "auto"  # For dates such as 01/02/2026.
+    jumps: Literal["auto", "cut", "keep"] = "auto"  # Whether a jump in the observations starts an episode.
+    action_kind: Kind = "auto"  # Where the log declares no space.
+    observation_kind: Kind = "auto"
+    n_actions: Count | None = None  # For discrete actions, when the log doesn't use the last ones.
+    action_range: Range | None = None  # Of continuous actions.
+    scale_actions: bool | None = None  # Whether the logged actions have yet to go from [-1, 1] to that range.
+    separator: Character | None = None  # The last four are for CSV.
+    decimal: Literal[".", ","] | None = None
+    thousands: Character | None = None
     encoding: str = "utf-8-sig"
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                allowed = " or ".join(repr(choice) for choice in choices if choice)
-                raise InputError(f"log.{name} is {getattr(self, name)!r}. Use {allowed}.")
-        for name in ("time_limit", "n_actions"):
-            value = getattr(self, name)
-            if value is not None and not (hasattr(value, "__index__") and value >= 1):
-                raise InputError(f"log.{name} is {value!r}. Use a whole number, 1 or more.")
-        for name in ("separator", "thousands"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, str) and len(value) == 1):
-                raise InputError(f"log.{name} is {value!r}. Use a single character.")
-        if (span := self.action_range) is not None and not (
-            isinstance(span, Sized) and len(span) == 2 and span[0] < span[1]
-        ):
-            raise InputError(f"log.action_range is {self.action_range}. Use [low, high], such as [-1, 1].")
-        if not isinstance(self.columns, Mapping) or set(self.columns) - set(ROLES):
-            raise InputError(
-                f"log.columns is {self.columns!r}. It maps these roles to names: {', '.join(ROLES)}."
-            )
+        validate_fields(self, "log.")
+        if self.action_range and not self.action_range[0] < self.action_range[1]:
+            raise InputError(f"log.action_range is {list(self.action_range)}. Give the lower bound first.")
+        if unknown := [role for role in self.columns if role not in ROLES]:
+            raise InputError(f"log.columns has no role {unknown[0]!r}. The roles are {', '.join(ROLES)}.")

@@ -1,6 +1,7 @@
 """The first stage: rows that carry an episode id, a step or a time are put into episodes, in order."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,7 @@ def _sort(steps: Steps) -> None:
         rank = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))[episode]
         rows = np.lexsort((rank,) if step is None else (idle, step, rank))
         steps.take(rows)
+        steps.origin = replace(steps.origin, reordered=True)
         episode, idle = episode[rows], idle[rows]
         steps.notes.append(f"The rows were sorted by episode{'' if step is None else ' and step'}.")
     last = np.append(episode[1:] != episode[:-1], True)

@@ -30,6 +30,8 @@ class Origin:
     env_spec: dict[str, Any] | None = None  # Gymnasium's EnvSpec, as parsed JSON.
     reference_scores: tuple[float, float] | None = None  # D4RL's random and expert returns.
     episode_seeds: tuple[int, ...] | None = None  # The seeds that reset each episode.
+    reordered: bool = False  # The transitions aren't in the order of the log's rows.
+    may_be_unscaled: bool = False  # The actions may be in [-1, 1] where the environment's aren't.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +83,16 @@ class Transitions:
         if self.table is not None and self.table.action_labels is not None:
             return str(self.table.action_labels[index])
         return str(index + getattr(self.action_space, "start", 0))
+
+    def check_action_units(self) -> None:
+        """Before a policy meets the log. One in other units would get the value of another policy."""
+        if self.origin.may_be_unscaled:
+            raise InputError(
+                f"{self.origin.format} logs actions as its policy gave them, by default before they are "
+                "scaled from [-1, 1] to the environment's range, and the log doesn't say whether they were. "
+                "To scale them, set log.scale_actions=true and log.action_range=[low,high]. If the policies "
+                "act in the log's own units, set log.scale_actions=false."
+            )
 
     def select(self, episode_mask: Array) -> Self:
         """The episodes where this [n_episodes] mask is true, numbered from 0 again."""

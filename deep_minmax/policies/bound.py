@@ -116,6 +116,7 @@ class BoundPolicy:
 
 def bind_to(policy: Any, data: Transitions, name: str = "policy") -> BoundPolicy:
     """Tie a policy, or anything that `load_policy` reads, to a log."""
+    data.check_action_units()
     loaded = load_policy(policy, data=data)
     bound = bind(loaded, data.observation_space, data.action_space, data.obs, name, data.table)
     if isinstance(bound.source.policy, ModelPolicy):

@@ -62,6 +62,7 @@ def clone_logging_policy(data: Transitions, seed: int = 0, gamma: float = 1.0) -
     Rows count by `gamma` to the power of their step. Where a log mixes policies, that is the weighting
     whose clone has the log's return at that discount.
     """
+    data.check_action_units()
     log = Log.build(data, data.obs[:1], 0.0, None, seed=seed)
     density = gamma**log.step + 1e-3  # Late states keep a little say.
     return Clone(log, LoggingPolicy(log, Run(seed), density))

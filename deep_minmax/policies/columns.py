@@ -125,7 +125,7 @@ def _action_name(key: str, data: Transitions) -> str:
 
 def load_array(values: Any, data: Transitions, numbering: Sequence[Any] | None) -> TablePolicy:
     """An action, or probabilities, for each row: each transition, and perhaps each final observation."""
-    if any(note.startswith("The rows were sorted") for note in data.notes):
+    if data.origin.reordered:
         raise InputError(
             "is an array, and the log's rows were sorted on reading, so it could be in either order. "
             "Add it to the table as a column, and give column:NAME."

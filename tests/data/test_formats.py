@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
-from deep_minmax import InputError, load_dataset
+from deep_minmax import InputError, evaluate, fitted_q_iteration, load_dataset, load_policy
 
 LIMIT = {"time_limit": 6}
 
@@ -202,6 +202,40 @@ def rllib_batch(log, **more):
     names = {"observations": "obs", "next_observations": "new_obs", "episode": "eps_id", "step": "t"}
     names |= {"terminals": "terminateds", "timeouts": "truncateds"}
     return {names.get(name, name): values.tolist() for name, values in log.arrays().items()} | more
+
+
+def test_no_policy_meets_actions_that_may_be_unscaled(log, tmp_path):
+    (path := tmp_path / "log.json").write_text(json.dumps(rllib_batch(log)))
+    load_dataset(path, action_range=[-2, 2]).save(tmp_path / "saved.npz")
+    for source in (path, tmp_path / "saved.npz"):
+        with pytest.raises(InputError, match=r"log\.scale_actions=true.*log\.scale_actions=false"):
+            evaluate(source, lambda obs: 0.1 * obs)
+    with pytest.raises(InputError, match="scale_actions"):
+        fitted_q_iteration(path, tmp_path / "greedy.safetensors")
+    with pytest.raises(InputError, match="scale_actions"):
+        load_policy("clone", data=load_dataset(path))
+    for settled in ({"scale_actions": False}, {"action_range": [-1, 1]}):
+        log.check(data := load_dataset(path, **settled))
+        data.check_action_units()
+
+
+def test_actions_are_scaled_with_their_densities(log):
+    arrays = log.flat() | {"actions": np.tile([-1.0, 0.5], (21, 1)), "action_prob": np.full(21, 0.8)}
+    data = load_dataset(arrays, scale_actions=True, action_range=[0, 4])
+    assert data.action[0].tolist() == [0, 3]
+    assert data.action_probability[0] == pytest.approx(0.2)
+    data = load_dataset(arrays | {"actions": 2 * arrays["actions"]}, scale_actions=True, action_range=[0, 4])
+    assert (data.action[0].tolist(), data.action_probability) == ([0, 4], None)
+    with pytest.raises(InputError, match=r"log\.action_range"):
+        load_dataset(arrays, scale_actions=True)
+
+
+@pytest.mark.parametrize("name", ["torchrl/buffer", "torchrl/buffer_2d", "tianshou/full_buffer.hdf5"])
+def test_an_array_is_no_policy_where_the_reader_moved_rows(written, tmp_path, name):
+    load_dataset(written / name).save(tmp_path / "saved.npz")
+    data = load_dataset(tmp_path / "saved.npz")
+    with pytest.raises(InputError, match="either order"):
+        load_policy(data.action, data=data)
 
 
 def test_rllibs_pickles_run_no_code(log, tmp_path):

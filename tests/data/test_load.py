@@ -75,7 +75,7 @@ def test_a_damaged_file_gives_checked_transitions_or_an_input_error(log, kind, t
     ],
 )
 def test_public_logs(shared, name, transitions, episodes, terminated):
-    data = load_dataset(shared / "datasets" / name)
+    data = load_dataset(shared / "datasets" / name, time_limit=500 if name.endswith(".csv") else None)
     assert (len(data), data.n_episodes, data.terminated.sum()) == (transitions, episodes, terminated)
     if "door" in name:
         assert data.reward.sum() / 25 == pytest.approx(802.8, abs=0.05)
@@ -105,7 +105,7 @@ def test_public_logs(shared, name, transitions, episodes, terminated):
         (3, {}, "Give a path"),
         ({}, {}, "no observations"),
         ({}, {"seperator": ";"}, "no option 'seperator'"),
-        ({}, {"done": "yes"}, "log.done is 'yes'"),
+        ({}, {"done": "yes"}, "log.done must be .*'terminal'.*, not 'yes'"),
         ({}, {"time_limit": 0}, "log.time_limit"),
         ({}, {"columns": {"profit": "x"}}, "log.columns"),
         ({}, {"action_range": [1, -1]}, "log.action_range"),

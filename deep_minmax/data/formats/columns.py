@@ -26,6 +26,7 @@ class Log:
     columns: Any  # A dict of arrays, or a dataframe.
     roles: dict[str, Any] = field(default_factory=dict)  # As in `LogOptions.columns`. Empty: the usual names.
     notes: list[str] = field(default_factory=list)
+    reordered: bool = False
 
     def steps(self, request: Request, source: str) -> Steps:
         """The user's settings come before the format's."""
@@ -35,14 +36,11 @@ class Log:
             given.pop("observation", None)
         options = replace(request.options, columns=roles | given)
         read = read_arrays if isinstance(self.columns, dict) else read_dataframe
-        steps = read(self.columns, replace(request, options=options), Origin(source, self.format))
+        unscaled = self.format in ("rllib", "tianshou", "dreamer")
+        origin = Origin(source, self.format, reordered=self.reordered, may_be_unscaled=unscaled)
+        steps = read(self.columns, replace(request, options=options), origin)
         steps.one_hot_actions |= self.format in ("torchrl", "dreamer", "reagent")
         steps.notes += self.notes
-        if self.format in ("rllib", "tianshou", "dreamer") and (steps.action % 1).any():
-            steps.notes.append(
-                "This library logs actions as its policy gave them, often before scaling them from [-1, 1] "
-                "to the environment's range. The policies to evaluate must use the log's units."
-            )
         return steps
 
     def observe(self, names: list[str], request: Request, following: str | None = None) -> None:
@@ -67,7 +65,9 @@ class Log:
                 }
                 self.columns[role], self.roles[role] = parts if len(parts) > 1 else parts.popitem()[1], role
 
-    def select(self, rows: Any) -> None:
+    def select(self, rows: Array) -> None:
+        """By a mask, or by indices in their new order."""
+        self.reordered |= rows.dtype != bool and bool((np.diff(rows) < 0).any())
         self.columns = combined([self.columns], lambda parts: parts[0][rows])
 
     def pair_up(self, last: Array, arriving: Sequence[str] = ()) -> None:

@@ -21,10 +21,11 @@ _ROLES = {
 
 
 def read(table: Any, folder: Path, request: Request) -> Log:
-    table = table.sort_by([("episode_index", "ascending"), ("frame_index", "ascending")])
     nested = [column.name for column in table.schema if "struct<" in str(column.type)]
     columns = {name: arrow_values(table[name]) for name in table.column_names if name not in nested}
     log = Log("lerobot", columns, {role: name for role, name in _ROLES.items() if name in columns})
+    log.select(np.lexsort([columns[name].ravel() for name in ("frame_index", "episode_index")]))
+    columns = log.columns
     log.observe(sorted(name for name in columns if name.startswith("observation.")), request)
     info = folder / "meta" / "info.json"
     declared = json.loads(info.read_bytes())["features"] if info.is_file() else nested

@@ -72,7 +72,9 @@ def read_folder(folder: Path, request: Request) -> Log:
     if time_first:
         arrays = {name: np.moveaxis(values, 0, len(shape) - 1) for name, values in arrays.items()}
         shape = (*shape[1:], len(order))
-    return from_arrays(arrays, request, shape, filled == slots != writer.get("write_count"), time_first)
+    log = from_arrays(arrays, request, shape, filled == slots != writer.get("write_count"), time_first)
+    log.reordered |= time_first or bool(order[0])
+    return log
 
 
 def from_arrays(
