@@ -79,18 +79,16 @@ def solve_table(problem: Problem) -> Fit:
         return np.asarray(reward + solved.shares[then] * ending + going_on * solved.values[then, onward_node])
 
     weights = [flow @ mean for flow in solved.flows]
-    errors = sum(
-        w * counts.held_out_residuals(targets(t)) for w, t in zip(weights, solved.periods, strict=True)
-    )
-    weight, own_targets = (
-        np.sum(weights, 0),
-        targets(solved.times(log, torch.arange(size, device=states.device))),
-    )
+    weight, times = np.sum(weights, 0), solved.times(log, torch.arange(size, device=states.device))
+    # Targets grow with the time left, so rows are only compared with each other at one time.
+    errors, residual, distance = np.zeros(size), np.zeros(size), np.full(size, np.inf)
+    for w, t in zip(weights, solved.periods, strict=True):
+        own = counts.held_out_residuals(targets(t))
+        errors, residual = errors + w * own, np.where(abs(times - t) < distance, own, residual)
+        distance = np.minimum(abs(times - t), distance)
     # An unlogged pair is as uncertain as one row of its state.
-    gaps = (
-        own_targets
-        - (np.bincount(counts.state, own_targets, len(states)) / counts.of_states.clip(1))[counts.state]
-    )
+    early = targets(solved.periods[0])
+    gaps = early - (np.bincount(counts.state, early, len(states)) / counts.of_states.clip(1))[counts.state]
     variance = (np.bincount(counts.state, gaps**2, len(states)) + gaps.var()) / (counts.of_states + 1)
     unlogged = solved.flows.sum(0)[:-1, None] * chances * (counts.of_pairs == 0)
 
@@ -107,10 +105,10 @@ def solve_table(problem: Problem) -> Fit:
     evidence = Evidence(
         rows=tensor(rows),
         weight=tensor(weight),
-        residual=tensor(counts.held_out_residuals(own_targets)),
+        residual=tensor(residual),
         start_values=start_values,
         noise=float(np.sqrt(variance @ np.square(unlogged).sum(1))),
-        timed_errors=tensor(np.asarray(errors)),
-        onward=tensor(own_targets - reward),
+        timed_errors=tensor(errors),
+        onward=tensor(targets(times) - reward),
     )
     return checked(log, float(start_values.mean()), evidence=evidence, networks=saved)
