@@ -19,7 +19,7 @@ import torch
 from deep_minmax import __version__
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
-from deep_minmax.core.hardware import choose_device
+from deep_minmax.core.hardware import choose_device, torch_defaults
 from deep_minmax.core.names import digest
 from deep_minmax.core.progress import Observer
 from deep_minmax.data.load import load_dataset
@@ -48,6 +48,7 @@ ENV_STARTS = 2000
 CLONE = "the cloned logging policy"
 
 
+@torch_defaults()
 def evaluate(
     data: Any,
     policies: Any,
@@ -125,7 +126,7 @@ def evaluate(
         "horizon": horizon,
         "seed": seed,
         "starts": kind,
-        "return_range": return_range and list(possible),
+        "return_range": None if return_range is None else list(possible),
         "intervals": intervals,
         "self_check": self_check,
     }

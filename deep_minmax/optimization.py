@@ -7,7 +7,7 @@ from typing import Any
 
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
-from deep_minmax.core.hardware import choose_device
+from deep_minmax.core.hardware import choose_device, torch_defaults
 from deep_minmax.core.progress import Observer
 from deep_minmax.data.load import load_dataset
 from deep_minmax.estimators.fqi import train_greedy_policy
@@ -18,6 +18,7 @@ from deep_minmax.runs.folders import RunFolder, checkpoint_folder
 from deep_minmax.runs.identity import Identity
 
 
+@torch_defaults()
 def fitted_q_iteration(
     data: Any,
     out: str | Path,

@@ -46,7 +46,7 @@ def _entry(heading: str, documented: Any) -> Iterator[str]:
     source = textwrap.dedent(inspect.getsource(documented))
     node, lines = ast.parse(source).body[0], source.splitlines()
     assert isinstance(node, ast.FunctionDef | ast.ClassDef)
-    declaration = lines[: node.body[0].lineno - 1]
+    declaration = [line for line in lines[: node.body[0].lineno - 1] if line != "@torch_defaults()"]
     members = node.body if isinstance(node, ast.ClassDef) else []
     if fields := [each for each in members if isinstance(each, ast.AnnAssign)]:
         start = fields[0].lineno - 1

@@ -1,7 +1,7 @@
 """Which device does the work, at what precision, and how much fits on it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
@@ -38,6 +38,21 @@ def free_bytes(device: torch.device) -> int:
 def chunk_rows(device: torch.device) -> int:
     """Rows for one pass of a network: enough to fill a GPU, and few enough for a CPU's cache."""
     return 2**17 if device.type == "cuda" else 2**11
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Undo the modes of a caller's own training script, in which ours would crash or lose its precision."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                modes.enter_context(torch.autocast(kind, enabled=False))
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager

@@ -74,7 +74,7 @@ class Stack(nn.Module):
             [0] * len(weights[0]), [weights[0].shape[1], *(each.shape[2] for each in weights)], **options
         )
         stack.load_state_dict(state)
-        return stack.requires_grad_(False)
+        return stack.float().requires_grad_(False)
 
     def frozen_copy(self) -> Self:
         return copy.deepcopy(self).requires_grad_(False)

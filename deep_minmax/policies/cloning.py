@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, MixtureSameFamily
 
+from deep_minmax.core.hardware import torch_defaults
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run
@@ -56,6 +57,7 @@ class Clone:
         return Mixture(plain.mixture_distribution, plain.component_distribution, validate_args=False)
 
 
+@torch_defaults()
 def clone_logging_policy(data: Transitions, seed: int = 0, gamma: float = 1.0) -> Clone:
     """Fit the log's actions by maximum likelihood, keeping the weights that do best on held-out episodes.
 
