@@ -1,29 +1,22 @@
 """Logs held as named arrays with one row a step: a mapping, an .npz file, or a flat HDF5 file."""
 
 import math
-import zipfile
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data import saved
 from deep_minmax.data.extra import stored
-from deep_minmax.data.limits import MAX_ACTIONS, check_depth, check_memory, reading
-from deep_minmax.data.names import VECTORS, assign_roles, has_next_keys
-from deep_minmax.data.options import ROLES
+from deep_minmax.data.limits import MAX_ACTIONS, check_depth, check_memory
+from deep_minmax.data.names import VECTORS, Roles, assign_roles, has_next_keys, listed
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.steps import Steps, counted, steps_from
-from deep_minmax.data.table import with_tuples
 from deep_minmax.data.tables import read_table
-from deep_minmax.data.transitions import Origin, Transitions
+from deep_minmax.data.transitions import Origin
 
 _GROUPS = ("infos", "next", "collector")  # These hold fields. Other groups hold an observation's parts.
 
@@ -48,10 +41,11 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
         count = len(_loaded(arrays[roles["reward"][0]]))
         columns = {name: _column(values, count) for name, values in arrays.items()}
         series = {name: _series(values) for name, values in columns.items() if values is not None}
-        # Each array's role is settled: none is one of several numbered columns.
-        named = {role: roles.get(role, "") for role in ROLES if role != "step"}
-        options = replace(request.options, columns=dict(request.options.columns) | named)
-        steps = read_table(series, replace(request, options=options), origin)
+        if unfit := [name for names in roles.values() for name in names if name not in series]:
+            raise InputError(
+                f"The log has {count:,} rewards. Give {listed(unfit)} one value or list for each."
+            )
+        steps = read_table(series, roles, request, origin)
         steps.episode = fetch("episode")  # Arrays' ids sort as plain text, and a table's by their numbers.
         return steps
 
@@ -85,7 +79,7 @@ def _column(values: Any, count: int) -> Array | None:
     if isinstance(values, list):
         values = pd.Series(values)
     shape = tuple(getattr(values, "shape", ()))
-    is_pickled = isinstance(values, _StoredArray) and values.dtype.hasobject
+    is_pickled = getattr(values, "is_pickled", False)
     if shape[:1] != (count,) or len(shape) > 2 or math.prod(shape[1:]) > MAX_ACTIONS or is_pickled:
         return None
     return _loaded(values)
@@ -95,7 +89,7 @@ def _series(values: Array) -> pd.Series:
     return pd.Series(values if values.ndim == 1 else list(values), pd.RangeIndex(1, len(values) + 1))
 
 
-def _is_a_table(arrays: Mapping[str, Any], roles: dict[str, list[str]]) -> bool:
+def _is_a_table(arrays: Mapping[str, Any], roles: Roles) -> bool:
     """Whether the arrays are a table's columns: some hold text, or each holds one measurement."""
 
     def is_flat(values: Any) -> bool:
@@ -145,47 +139,3 @@ def _split_as_old_d3rlpy(steps: Steps, episode_terminals: Array) -> None:
             steps.notes.append(
                 f"{counted(len(early), 'episode')} had `terminals` on the last two rows. The last counts."
             )
-
-
-class _StoredArray:
-    """An array in an .npz, read a slice at a time. Its header is checked before anything is allocated."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        version = np.lib.format.read_magic(file)
-        read = (
-            np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        )
-        self.shape, self._by_column, self.dtype = read(file)
-        self._file, self._start = file, file.tell()
-        self._whole: Array | None = None
-
-    def __getitem__(self, rows: slice) -> Array:
-        if self.dtype.hasobject:
-            raise InputError("The .npz holds pickled objects, which could run code. Save arrays of numbers.")
-        if not self._by_column:
-            start, stop, _ = rows.indices(self.shape[0])
-            return self._read(start, stop, "C")
-        if self._whole is None:
-            self._whole = self._read(0, self.shape[0], "F")
-        return self._whole[rows]
-
-    def _read(self, start: int, stop: int, order: Any) -> Array:
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        check_memory((stop - start) * row_bytes, f"An array of shape {self.shape}")
-        self._file.seek(self._start + start * row_bytes)
-        content = bytearray(self._file.read((stop - start) * row_bytes))
-        return np.frombuffer(content, self.dtype).reshape((stop - start, *self.shape[1:]), order=order)
-
-
-def read_npz(path: Path, request: Request) -> Steps | Transitions:
-    with reading(path, "an .npz archive"), zipfile.ZipFile(path) as archive, ExitStack() as files:
-        arrays = {
-            name.removesuffix(".npy"): _StoredArray(files.enter_context(archive.open(name)))
-            for name in archive.namelist()
-            if name.endswith(".npy")
-        }
-        if saved.HEADER in arrays:
-            fields = saved.read_fields(arrays)
-            request.check(fields["observation_space"])
-            return Transitions(origin=Origin(**with_tuples(fields.pop("origin"))), **fields)
-        return read_arrays(arrays, request, Origin(str(path), "npz"))

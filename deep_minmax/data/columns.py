@@ -7,29 +7,30 @@ from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.cells import Cells
 from deep_minmax.data.limits import MAX_ACTIONS, MAX_FEATURES, check_memory
-from deep_minmax.data.names import listed, plain
+from deep_minmax.data.names import Roles, listed, plain
 from deep_minmax.data.options import LogOptions
-from deep_minmax.data.rows import storage_type, thinned
+from deep_minmax.data.rows import cast, storage_type, thinned
 from deep_minmax.data.spaces import Array
-from deep_minmax.data.table import Column, Table
+from deep_minmax.data.table import Column
 
 _MOST_LABELS = 1_000  # More, beside other columns, are likelier ids or free text than categories.
 
 
 def read(
     columns: dict[str, pd.Series],
-    roles: dict[str, list[str]],
+    roles: Roles,
     cells: Cells,
     options: LogOptions,
     is_text: bool,
 ) -> tuple[tuple[Column, ...], Array, Array | None, list[str]]:
     """The description of each column, the observations, the next ones if there are any, and notes.
 
-    `is_text` says that the source has no types, as a CSV file hasn't.
+    `is_text` says that the source has no types, as a CSV file hasn't. `columns` is emptied as it is read.
     """
     names, following = roles["observation"], roles.get("next_observation", [])
     declared = options.categories or []
@@ -58,11 +59,13 @@ def read(
     notes = [f"Missing values, which the networks see as missing: {', '.join(gaps)}."] if gaps else []
     if labelled := [column.name for column in described if column.kind == "category"]:
         notes.append(f"Read as categories: {listed(labelled)}.")
-    obs, next_obs = _rows(described, parts), None
+    next_obs = None
+    if following and not paired:
+        next_obs = np.hstack([cells.numbers(columns[name]).reshape(count, -1) for name in following])
+    columns.clear()
+    obs = _rows(described, parts)
     if paired:
         next_obs = _rows(described, next_parts, obs.dtype)
-    elif following:
-        next_obs = np.hstack([cells.numbers(columns[name]).reshape(count, -1) for name in following])
     return tuple(described), obs, next_obs, notes
 
 
@@ -178,10 +181,10 @@ def _rows(columns: list[Column], parts: list[Any], like: Any = None) -> Array:
         return numbers(0)  # Its own type and shape say what space it is in.
     if like is None or like == np.uint8:
         like = np.result_type(*(storage_type(filled(i)) for i in range(len(parts))))
-    places = [place for _, place in Table(tuple(columns)).places()]
-    check_memory(count * places[-1].stop * like.itemsize, "The observations")
-    rows = np.empty((count, places[-1].stop), like)
-    with np.errstate(over="ignore"):  # The check for infinities names the row.
-        for i, place in enumerate(places):
-            rows[:, place] = filled(i)
+    check_memory(2 * count * sum(column.width for column in columns) * like.itemsize, "The observations")
+    for i in range(len(parts)):  # In place, so that each column is freed before the next is converted.
+        parts[i] = cast(filled(i), like)
+        pa.default_memory_pool().release_unused()
+    rows = np.hstack(parts)
+    parts.clear()
     return rows

@@ -16,11 +16,12 @@ import pyarrow.compute as pc
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.limits import reading
-from deep_minmax.data.names import VECTORS, assign_roles
+from deep_minmax.data.names import VECTORS, Roles, assign_roles
 from deep_minmax.data.options import LogOptions
+from deep_minmax.data.parquet import arrow_columns
 from deep_minmax.data.request import Request
 from deep_minmax.data.steps import Steps
-from deep_minmax.data.tables import arrow_columns, read_table
+from deep_minmax.data.tables import read_table
 from deep_minmax.data.transitions import Origin
 
 _HEADER_WITHIN = 50  # Rows.
@@ -46,17 +47,16 @@ def read_csv(path: Path, request: Request) -> Steps:
         opener(path, "rt", encoding=options.encoding, errors="backslashreplace") as file,
     ):
         lines = list(islice(iter(lambda: file.readline(_MAX_LINE), ""), 500))
-        separator, above, (names, *rows) = _header(lines, options)
-        roles = assign_roles(names, options, spread=True)
+        separator, above, roles, (names, *rows) = _header(lines, options)
         used = {name for role in (*VECTORS, "reward", "probability") for name in roles.get(role, ())}
         cells = [cell for row in rows for name, cell in zip(names, row, strict=False) if name in used]
         options = replace(options, decimal=options.decimal or _decimal(cells, separator, options))
         columns = _columns(file, names, roles, separator, above + 1, options)
-    return read_table(columns, replace(request, options=options), Origin(str(path), "csv"))
+    return read_table(columns, roles, replace(request, options=options), Origin(str(path), "csv"))
 
 
 def _columns(
-    file: Any, names: list[str], roles: dict[str, list[str]], separator: str, skip: int, options: LogOptions
+    file: Any, names: list[str], roles: Roles, separator: str, skip: int, options: LogOptions
 ) -> dict[str, pd.Series]:
     """Indexed by row, as a spreadsheet numbers them."""
 
@@ -101,7 +101,7 @@ def _columns(
         if line := re.search(r"fields in line (\d+)", str(error)):
             raise InputError(f"Row {int(line[1]):,} {too_long}") from error
         raise
-    *columns, spare = arrow_columns(parts, first_row=skip + 1)[1]
+    *columns, spare = arrow_columns(parts, first_row=skip + 1)[1].values()
     if (row := spare.first_valid_index()) is not None:
         raise InputError(f"Row {row:,} {too_long}")
     reward = columns[names.index(roles["reward"][0])]
@@ -119,8 +119,8 @@ def _cells(column: pd.Series) -> pa.Array:
     return pa.array(column) if column.notna().any() else pa.nulls(len(column))
 
 
-def _header(lines: list[str], options: LogOptions) -> tuple[str, int, list[list[str]]]:
-    """The separator, the number of rows above the header, and the rows from the header on."""
+def _header(lines: list[str], options: LogOptions) -> tuple[str, int, Roles, list[list[str]]]:
+    """The separator, the number of rows above the header, its roles, and the rows from it on."""
     if any("\0" in line for line in lines):
         raise InputError(
             f"The file isn't {options.encoding} text. Save it as CSV UTF-8, or name its encoding, "
@@ -141,8 +141,7 @@ def _header(lines: list[str], options: LogOptions) -> tuple[str, int, list[list[
             ]
         for _, above, separator, rows in sorted(candidates)[:5]:  # The rows with the most words.
             try:
-                assign_roles(rows[0], options, spread=True)
-                return separator, above, rows
+                return separator, above, assign_roles(rows[0], options, spread=True), rows
             except InputError as refusal:
                 refusals.append(refusal)
     if refusals:

@@ -24,20 +24,22 @@ import torch
 from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.arrays import read_arrays, read_npz
+from deep_minmax.data.arrays import read_arrays
 from deep_minmax.data.checks import check_shapes, check_values
 from deep_minmax.data.csv_files import read_csv
 from deep_minmax.data.episodes import is_one_step, settle_episodes
 from deep_minmax.data.fillers import fill_rewards, remove_fillers
 from deep_minmax.data.formats import reagent, rlds, torchrl
 from deep_minmax.data.limits import reading
+from deep_minmax.data.npz import read_npz
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.ordering import put_in_order
 from deep_minmax.data.pairing import to_transitions
+from deep_minmax.data.parquet import read_parquet
 from deep_minmax.data.request import Request
 from deep_minmax.data.spaces import Space
 from deep_minmax.data.steps import Steps
-from deep_minmax.data.tables import read_dataframe, read_parquet
+from deep_minmax.data.tables import read_dataframe
 from deep_minmax.data.transitions import Origin, Transitions
 
 

@@ -46,6 +46,7 @@ _NEXT_KEYS = {role: [f"next/{role}"] for role in ("reward", "terminated", "trunc
     "log_probability": ["sample_log_prob"],
 }
 VECTORS = ("next_observation", "observation", "action")
+Roles = dict[str, list[str]]  # The names of each role's arrays or columns.
 REQUIRED = ("observation", "action", "reward")
 
 
@@ -68,8 +69,8 @@ def has_next_keys(names: Sequence[str]) -> bool:
     return "next/reward" in names
 
 
-def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> dict[str, list[str]]:
-    """Role -> names. With `spread`, a vector may take several: obs_0, obs_1, ..."""
+def assign_roles(names: Sequence[str], options: LogOptions, spread: bool) -> Roles:
+    """With `spread`, a vector may take several: obs_0, obs_1, ..."""
     roles = {}
     for role in _USUAL:
         if (named := named_by_user(names, options, role)) is not None:

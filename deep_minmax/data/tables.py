@@ -3,21 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data import columns as observed
 from deep_minmax.data.cells import Cells
 from deep_minmax.data.extra import stored
-from deep_minmax.data.limits import check_depth, check_memory, reading
-from deep_minmax.data.names import assign_roles, listed, natural, plain
+from deep_minmax.data.names import Roles, assign_roles, listed, plain
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import cast
 from deep_minmax.data.spaces import Array
@@ -27,62 +22,18 @@ from deep_minmax.data.times import naive
 from deep_minmax.data.transitions import Origin
 
 
-def read_parquet(path: Path, request: Request) -> Steps:
-    """One file, or a folder of them in the order of their names."""
-    paths = sorted(path.glob("*.parquet"), key=lambda part: natural(part.name)) if path.is_dir() else [path]
-    with reading(path, "Parquet"):
-        return read_table(parquet_columns(paths, request), request, Origin(str(path), "parquet"))
-
-
-def parquet_columns(paths: list[Path], request: Request) -> dict[str, pd.Series]:
-    """The files' rows, end to end. A struct column `obs` becomes `obs.x`, `obs.y`."""
-    tables = []
-    for path in paths:
-        with pq.ParquetFile(
-            path, pre_buffer=False, buffer_size=2**16, page_checksum_verification=True
-        ) as file:
-            rows = file.metadata.num_rows
-            check_memory(8 * rows * file.metadata.num_columns, f"The {rows:,} rows of {path}")
-            tables.append(file.read(use_threads=False))
-    names, columns = arrow_columns(tables)
-    assign_roles(names, request.options, spread=True)  # Refuses a name that is there twice.
-    return dict(zip(names, columns, strict=True))
-
-
-def arrow_columns(parts: list[pa.Table], first_row: int = 1) -> tuple[list[str], list[pd.Series]]:
-    """The names and columns of these tables, end to end. The list is emptied, to free memory."""
-    table, depth = pa.concat_tables(parts, promote_options="permissive"), 0
-    parts.clear()
-    while any(map(pa.types.is_struct, table.schema.types)):
-        check_depth(depth := depth + 1)
-        table = table.flatten()
-    index, columns = pd.RangeIndex(first_row, first_row + len(table)), []
-    for cells in table.columns:
-        # Numbers stay in Arrow, uncopied, unless they hold a NaN, which Arrow doesn't take for a blank.
-        is_number = pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64())
-        if is_number and not pc.any(pc.is_nan(cells)).as_py():
-            columns.append(pd.Series(pd.arrays.ArrowExtensionArray(cells), index))
-        elif pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-            columns.append(pd.Series(pd.arrays.ArrowStringArray(cells), index))
-        else:
-            columns.append(cells.to_pandas().set_axis(index))
-    pa.default_memory_pool().release_unused()
-    return table.column_names, columns
-
-
 def read_dataframe(frame: pd.DataFrame, request: Request, origin: Origin | None = None) -> Steps:
     frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
     names = ["_".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in frame.columns]
-    assign_roles(names, request.options, spread=True)  # Refuses a name that is there twice.
+    roles = assign_roles(names, request.options, spread=True)
     index = pd.RangeIndex(1, len(frame) + 1)
     columns = {name: frame.iloc[:, i].set_axis(index) for i, name in enumerate(names)}
-    return read_table(columns, request, origin or Origin("dataframe", "dataframe"))
+    return read_table(columns, roles, request, origin or Origin("dataframe", "dataframe"))
 
 
-def read_table(columns: dict[str, pd.Series], request: Request, origin: Origin) -> Steps:
+def read_table(columns: dict[str, pd.Series], roles: Roles, request: Request, origin: Origin) -> Steps:
     """Columns, indexed by the row numbers to show in messages. The dict is emptied, to free memory."""
     options = request.options
-    roles = assign_roles(list(columns), options, spread=True)
     _align_next(roles)
     used = {name for names in roles.values() for name in names}
     # A footnote has text in the first column, which is often the id's.
@@ -108,8 +59,6 @@ def read_table(columns: dict[str, pd.Series], request: Request, origin: Origin) 
     described, fields["observation"], fields["next_observation"], notes = observed.read(
         columns, roles, cells, options, is_text=origin.format == "csv"
     )
-    columns.clear()
-    pa.default_memory_pool().release_unused()
     table = Table(described, action_names=tuple(roles["action"]))
     request = replace(request, observation_space=request.observation_space or table.space())
     steps = steps_from(lambda role: fields.pop(role, None), request, origin)
@@ -128,7 +77,7 @@ def _side_by_side(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else np.column_stack([part.reshape(len(part), -1) for part in parts])
 
 
-def _align_next(roles: dict[str, list[str]]) -> None:
+def _align_next(roles: Roles) -> None:
     """Pair next_obs_x with obs_x, even if the two groups of columns are in different orders."""
     following = roles.get("next_observation", [])
     for prefixed in (0, 1):  # By the whole name, or by what follows its first word.
@@ -177,13 +126,15 @@ def _actions(
     column, options = columns[0], request.options
     if len(columns) == 1 and options.no_action is not None and column.dtype.kind == "O":
         column = column.mask(column.astype(str) == str(options.no_action))
-    if len(columns) > 1 or cells.kind(column) == "vector":
-        values = _side_by_side([cells.numbers(each) for each in columns])
-        return cast(values, np.float32) if values.dtype == np.float64 else values, {}
-    labelled = observed.labelled_actions(column, cells, options, is_text=origin.format == "csv")
+    is_vector = len(columns) > 1 or cells.kind(column) == "vector"
+    labelled = (
+        None if is_vector else observed.labelled_actions(column, cells, options, origin.format == "csv")
+    )
     if labelled is None:
-        values = cells.numbers(column)
-        return cast(values, np.float32) if values.dtype == np.float64 else values, {}
+        parts = map(cells.numbers, [column, *columns[1:]])
+        return _side_by_side(
+            [cast(each, np.float32) if each.dtype == np.float64 else each for each in parts]
+        ), {}
     codes = labelled.numbers(column)[:, 0]
     pairs = zip(labelled.codes or range(len(labelled.labels)), labelled.labels, strict=True)
     labels = {int(code): label for code, label in pairs if code % 1 == 0}
@@ -199,7 +150,7 @@ def _blank_flags_as_false(fields: dict[str, Any]) -> None:
 
 
 def _extra(
-    columns: Mapping[str, pd.Series], roles: dict[str, list[str]], fields: dict[str, Any], cells: Cells
+    columns: Mapping[str, pd.Series], roles: Roles, fields: dict[str, Any], cells: Cells
 ) -> dict[str, Any]:
     """The columns with no role, and the ids and steps, by which people know their rows."""
     used = {name for role, names in roles.items() for name in names if role not in ("episode", "step")}
