@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.names import digest
+from deep_minmax.core.user_code import loading, run_file
 from deep_minmax.core.validation import suggestion
 from deep_minmax.estimators.settings import PRESETS, Settings
 
@@ -137,25 +138,9 @@ def _named(source: str) -> Any:
 
 def _imported(home: str) -> ModuleType:
     """A module, or a .py file, which runs again only when its bytes have changed."""
-    file = Path(home).expanduser().absolute()
-    if str(folder := file.parent if home.endswith(".py") else Path.cwd()) not in sys.path:
-        sys.path.append(str(folder))  # As `python` does for a script.
-    try:
+    with loading(home):
         if not home.endswith(".py"):
             return importlib.import_module(home)
-        source = file.read_bytes()
-        name = f"estimator_file_{digest(repr((file, source)))}"
-        if name not in sys.modules:
-            module = sys.modules[name] = ModuleType(name)
-            module.__file__ = str(file)
-            try:
-                exec(compile(source, file, "exec"), vars(module))
-            except BaseException:
-                del sys.modules[name]
-                raise
-        return sys.modules[name]
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"Loading {home} raised {cause}. Fix that estimator's code or name.") from error
+        file = Path(home).expanduser().absolute()
+        name = f"estimator_file_{digest(repr((file, file.read_bytes())))}"
+        return sys.modules.get(name) or run_file(file, name)
