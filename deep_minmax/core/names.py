@@ -18,9 +18,9 @@ def folder_name(text: str) -> str:
     return safe if safe and safe == text else f"{safe}-{digest(text)}"
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, separator, f"{prefix}{key}{separator}")
         else:
             yield f"{prefix}{key}", value

@@ -34,9 +34,7 @@ class Inert:
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("collections", "OrderedDict"):
-            return type(
-                "Ordered", (OrderedDict,), {}
-            )  # A subclass, since a pickle can set a class's attributes.
+            return type("Ordered", (OrderedDict,), {})  # A pickle could set the real class's attributes.
         return type("Inert", (Inert,), {"origin": f"{module}.{name}"})
 
 

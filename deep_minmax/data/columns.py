@@ -118,9 +118,8 @@ def _described(
         return Column(name, kind, shape=numbers.shape[1:]), numbers
     sample = thinned(numbers, 20_000).astype(np.float64)
     decimals = next((n for n in range(10) if np.array_equal(sample.round(n), sample, equal_nan=True)), None)
-    return _coded(column, numbers, is_text) or Column(
-        name, dtype=str(numbers.dtype), decimals=decimals
-    ), numbers
+    described = Column(name, dtype=str(numbers.dtype), decimals=decimals)
+    return _coded(column, numbers, is_text) or described, numbers
 
 
 def _category(column: pd.Series, count: int, limit: int, checked: bool = True) -> Column:

@@ -60,9 +60,8 @@ def settle_episodes(steps: Steps, options: LogOptions) -> tuple[Array, Array, Ar
         steps.notes.append(
             f"{counted(beyond.sum(), 'step')} dropped: the trajectory ran on after a terminal, with no reset."
         )
-    if not steps.episodes_are_stored and not any(
-        flag[-1] for flag in (terminated, truncated, done, numbered)
-    ):
+    is_flagged = terminated[-1] or truncated[-1] or done[-1] or numbered[-1]
+    if not (is_flagged or steps.episodes_are_stored):
         steps.notes.append(_UNFLAGGED)
     return last, terminated, beyond
 
@@ -73,7 +72,7 @@ def _marks_ends(steps: Steps) -> bool:
 
 def is_one_step(steps: Steps, options: LogOptions) -> bool:
     """Whether neither the log nor the options speak of what follows a row."""
-    goes_on = steps.next_obs is not None or steps.closing is not None
+    goes_on = steps.next_obs is not None or steps.final is not None
     return not (_marks_ends(steps) or goes_on or options.done == "time_limit" or options.time_limit)
 
 

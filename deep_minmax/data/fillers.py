@@ -22,8 +22,8 @@ _WHICH = (
 
 
 def remove_fillers(steps: Steps, options: LogOptions) -> None:
-    """Leave one row a step, with the final observations in `steps.closing`."""
-    if steps.episodes_are_stored or steps.closing is not None:
+    """Leave one row a step, with the final observations in `steps.final`."""
+    if steps.episodes_are_stored or steps.final is not None:
         return
     idle = steps.without_action() | _marked_idle(steps, options)
     flagged = steps.flagged()
@@ -39,9 +39,9 @@ def remove_fillers(steps: Steps, options: LogOptions) -> None:
     if layout == "arrival":
         _move_up(steps, "action", "reward", "probability")
         steps.notes.append("Each row is read as holding the action and reward that led to its observation.")
-        _close(steps, last)
+        _take_out(steps, last)
     elif layout == "final":
-        _close(steps, last)
+        _take_out(steps, last)
     elif layout == "idle" or idle.any():
         final = last if layout == "idle" else idle
         if (stray := final & ~last).any():
@@ -52,9 +52,9 @@ def remove_fillers(steps: Steps, options: LogOptions) -> None:
                 "delete the row if it isn't a step. Only an episode's final observation may stand alone."
             )
         _credit_final_rewards(steps, first, final)
-        _close(steps, final)
+        _take_out(steps, final)
     elif options.rows != "steps" and (resets := _autoreset_rows(steps, flagged, layout == "autoreset")).any():
-        _close(steps, resets, are_resets=True)
+        _take_out(steps, resets, are_resets=True)
 
 
 def fill_rewards(steps: Steps, last: Array, terminated: Array, options: LogOptions) -> None:
@@ -153,7 +153,7 @@ def _credit_final_rewards(steps: Steps, first: Array, final: Array) -> None:
         )
 
 
-def _close(steps: Steps, final: Array, are_resets: bool = False) -> None:
+def _take_out(steps: Steps, final: Array, are_resets: bool = False) -> None:
     """Take these rows out. Each holds the observation that follows the row before, and may hold its flags."""
     if final.all():
         raise InputError("No row of the log has an action and a row to follow it. Check the actions and ids.")
@@ -167,8 +167,8 @@ def _close(steps: Steps, final: Array, are_resets: bool = False) -> None:
             flag = np.where(np.isnan(flag) & (final | np.roll(final, 1)), False, flag)
             flag[rows - 1] = np.maximum(flag[rows - 1], flag[rows])
             setattr(steps, name, flag)
-    steps.closing = ((np.cumsum(~final) - 1)[rows], steps.obs[rows])
-    steps.closing_row = steps.log_rows()[rows]
+    steps.final = ((np.cumsum(~final) - 1)[rows], steps.obs[rows])
+    steps.final_row = steps.log_rows()[rows]
     what = (
         "dropped that only reset the environment" if are_resets else "read as an episode's final observation"
     )

@@ -31,6 +31,7 @@ from deep_minmax.data.episodes import is_one_step, settle_episodes
 from deep_minmax.data.fillers import fill_rewards, remove_fillers
 from deep_minmax.data.formats import reagent, rlds, torchrl
 from deep_minmax.data.limits import reading
+from deep_minmax.data.minari_ids import data_folder, find_by_id
 from deep_minmax.data.npz import read_npz
 from deep_minmax.data.options import LogOptions
 from deep_minmax.data.ordering import put_in_order
@@ -118,13 +119,15 @@ def _read(source: Any, request: Request) -> Steps | Transitions:
         )
     path = Path(os.path.expanduser(source))
     if not os.path.isfile(path) or path.name in ("main_data.hdf5", "metadata.json"):
-        from deep_minmax.data.minari_logs import data_folder, find_by_id, read_minari
+        name = str(source)
+        if (
+            folder := data_folder(path)
+            if os.path.exists(path)
+            else find_by_id(name, request.options.download)
+        ):
+            from deep_minmax.data.minari_logs import read_minari
 
-        folder = (
-            data_folder(path) if os.path.exists(path) else find_by_id(str(source), request.options.download)
-        )
-        if folder is not None:
-            return read_minari(folder, request, str(source))
+            return read_minari(folder, request, name)
     from deep_minmax.data.formats.catalog import read_path
 
     steps = read_path(path, request)

@@ -15,6 +15,7 @@ from deep_minmax.data.steps import FLAGS, Steps, counted
 from deep_minmax.data.times import is_named_period, is_named_time, naive, readings
 
 _EVEN = 1.15  # The longest gap over the shortest. Months differ by a tenth.
+_WRAPS = 0.3  # Of the steps. An hour goes back at midnight, and in shuffled rows half the time.
 
 
 def put_in_order(steps: Steps, options: LogOptions) -> None:
@@ -40,7 +41,7 @@ def _sort(steps: Steps) -> None:
         names = np.arange(episode[-1] + 1)
     same = episode[1:] == episode[:-1]
     if (episode[1:] < episode[:-1]).any() or (step is not None and (same & (step[1:] < step[:-1])).any()):
-        if steps.closing is not None:
+        if steps.final is not None:
             raise InputError("The rows are out of order, and there is one observation too many. Remove it.")
         keys = [natural(name) for name in names] if isinstance(names, pd.Categorical) else list(names)
         rank = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))[episode]
@@ -157,9 +158,7 @@ def _check_file_order(steps: Steps) -> None:
     if steps.last is not None and steps.first is None and not steps.without_action().any():
         ends = np.bincount(np.cumsum(steps.last) - steps.last, flagged)
         early = int(np.count_nonzero(flagged & ~steps.last))
-        one_before = np.count_nonzero(
-            flagged[:-1] & ~steps.last[:-1] & steps.last[1:]
-        )  # A final row follows.
+        one_before = np.sum(flagged[:-1] & ~steps.last[:-1] & steps.last[1:])  # A final row follows.
         if ends.max() == 1 and early > max(2, int(one_before)) and 4 * early > ends.sum():
             raise InputError(
                 f"In {counted(early, 'episode')} the end flag isn't on the last row, so the rows seem out of "
@@ -181,10 +180,6 @@ def _clocks(steps: Steps) -> Iterator[tuple[str, float, list[Array]]]:
             if found := readings(values.categories.astype(str)):
                 yield name, 0, [naive(each.take(codes, fill_value=pd.NaT)) for each in found]
         elif values.ndim == 1 and (values.dtype.kind in "Mm" or is_named_time(name)):
-            yield name, 0 if values.dtype.kind in "Mm" or name in steps.extra else 0.3, [values[rows]]
+            yield name, 0 if values.dtype.kind in "Mm" or name in steps.extra else _WRAPS, [values[rows]]
         elif values.ndim == 1 and values.dtype.kind in "iuf" and is_named_period(name):
-            yield (
-                name,
-                0.3,
-                [values[rows]],
-            )  # An hour goes back at midnight, and in shuffled rows half the time.
+            yield name, _WRAPS, [values[rows]]

@@ -17,9 +17,9 @@ _MOST_STATES = 2_000  # Integers over a wider range may well be amounts.
 _TOLERATED_ROUNDING = 1e-4  # As a share of a feature's standard deviation.
 
 
-def blocks(rows: Any) -> Iterator[slice]:
+def blocks(rows: Any, values: int = BLOCK_VALUES) -> Iterator[slice]:
     """Slices that cover an array, so that no temporary is as large as the log."""
-    size = max(1, BLOCK_VALUES // max(1, math.prod(rows.shape[1:])))
+    size = max(1, values // max(1, math.prod(rows.shape[1:])))
     return (slice(start, min(start + size, rows.shape[0])) for start in range(0, rows.shape[0], size))
 
 
@@ -71,7 +71,7 @@ def cast(rows: Array, dtype: Any) -> Array:
         return np.ascontiguousarray(rows, dtype=dtype)
 
 
-class Pile:
+class GrowingArray:
     """Rows that arrive a block at a time. A bytearray grows in place, so memory never holds two copies."""
 
     def __init__(self) -> None:
@@ -165,9 +165,9 @@ def observation_rows(space: Space, values: Any, name: str, dtype: Any = None) ->
         flat = parts[0].reshape(shape)
         return cast(flat, dtype or storage_type(flat))
     check_memory(math.prod(shape) * max(part.dtype.itemsize for part in parts), name)
-    pile = Pile()
+    grown = GrowingArray()
     for block in blocks(np.broadcast_to(0, shape)):
         piece = np.concatenate([part[block].reshape(block.stop - block.start, -1) for part in parts], axis=1)
-        pile.add(cast(piece, dtype or storage_type(piece, constants_matter=True)))
-    rows = pile.rows().reshape(shape)
+        grown.add(cast(piece, dtype or storage_type(piece, constants_matter=True)))
+    rows = grown.rows().reshape(shape)
     return cast(rows, dtype or storage_type(rows))

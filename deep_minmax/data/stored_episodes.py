@@ -9,7 +9,7 @@ import numpy as np
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.limits import MAX_EPISODES
-from deep_minmax.data.rows import BLOCK_VALUES, Pile, cast, storage_type
+from deep_minmax.data.rows import BLOCK_VALUES, GrowingArray, cast, storage_type
 from deep_minmax.data.spaces import Array, Space, leaves, width
 from deep_minmax.data.steps import Steps, counted, empty_log, last_rows
 from deep_minmax.data.transitions import Origin
@@ -36,8 +36,8 @@ def check_episode_count(count: Any) -> int:
 
 def gather(episodes: Iterable[Episode], space: Space, action_space: Space | None, origin: Origin) -> Steps:
     widths = [width(leaf) for leaf in leaves(space)]
-    piles: dict[str, Pile] = defaultdict(Pile)
-    names, lengths, closed, seeds = [], [], [], []
+    arrays: dict[str, GrowingArray] = defaultdict(GrowingArray)
+    names, lengths, has_final, seeds = [], [], [], []
     waiting: list[Episode] = []
     waiting_values = empty = 0
     for episode in episodes:
@@ -47,34 +47,34 @@ def gather(episodes: Iterable[Episode], space: Space, action_space: Space | None
             continue
         _check_episode(episode, widths)
         if waiting_values >= BLOCK_VALUES:
-            _pile_up(waiting, piles)
+            _append(waiting, arrays)
             waiting, waiting_values = [], 0
         waiting.append(episode)
         waiting_values += count * sum(widths)
         names.append(episode.name)
         lengths.append(count)
-        closed.append(len(episode.obs[0]) > count)
+        has_final.append(len(episode.obs[0]) > count)
         if episode.seed is not None:
             seeds.append(int(episode.seed))
     if not names:
         raise empty_log(origin)
-    _pile_up(waiting, piles)
+    _append(waiting, arrays)
 
-    obs = cast(piles["obs"].rows(), storage_type(piles["obs"].rows()))
+    obs = cast(arrays["obs"].rows(), storage_type(arrays["obs"].rows()))
     steps = Steps(
         obs=obs,
-        action=piles["action"].rows(),
-        reward=piles["reward"].rows(),
+        action=arrays["action"].rows(),
+        reward=arrays["reward"].rows(),
         observation_space=space,
         action_space=action_space,
-        closing=((np.cumsum(lengths) - 1)[closed], cast(piles["closing"].rows(), obs.dtype)),
-        terminated=piles["terminated"].rows(),
+        final=((np.cumsum(lengths) - 1)[has_final], cast(arrays["final"].rows(), obs.dtype)),
+        terminated=arrays["terminated"].rows(),
         last=last_rows(lengths),
         episodes_are_stored=True,
         episode_names=names,
         origin=replace(origin, episode_seeds=tuple(seeds) if len(seeds) == len(names) else None),
     )
-    if len(probability := piles["probability"].rows()) == len(obs):
+    if len(probability := arrays["probability"].rows()) == len(obs):
         steps.probability = probability
     elif len(probability):
         steps.notes.append(
@@ -85,25 +85,25 @@ def gather(episodes: Iterable[Episode], space: Space, action_space: Space | None
     return steps
 
 
-def _pile_up(episodes: list[Episode], piles: dict[str, Pile]) -> None:
+def _append(episodes: list[Episode], arrays: dict[str, GrowingArray]) -> None:
     """Convert many short episodes at once: NumPy's cost per call would exceed the work."""
     tables = [[part.reshape(len(part), -1) for part in episode.obs] for episode in episodes]
     flats = [parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1) for parts in tables]
     counts = [len(episode.reward) for episode in episodes]
     obs = np.concatenate([flat[:count] for flat, count in zip(flats, counts, strict=True)])
-    closing = np.concatenate([flat[count:] for flat, count in zip(flats, counts, strict=True)])
+    final = np.concatenate([flat[count:] for flat, count in zip(flats, counts, strict=True)])
     dtype = storage_type(obs, constants_matter=True)
-    piles["obs"].add(cast(obs, dtype))
-    piles["closing"].add(cast(closing, dtype))
+    arrays["obs"].add(cast(obs, dtype))
+    arrays["final"].add(cast(final, dtype))
     for name in ("action", "reward", "terminated"):
         block = np.concatenate(
             [getattr(episode, name).reshape(len(episode.reward), -1) for episode in episodes]
         )
-        piles[name].add(cast(block, np.float32) if block.dtype == np.float64 else block)
+        arrays[name].add(cast(block, np.float32) if block.dtype == np.float64 else block)
     for episode, count in zip(episodes, counts, strict=True):
         if episode.probability is not None and len(episode.probability) in (count, count + 1):
             # The entry for the reset comes first, where there is one.
-            piles["probability"].add(episode.probability[-count:].reshape(count, -1))
+            arrays["probability"].add(episode.probability[-count:].reshape(count, -1))
 
 
 def _check_episode(episode: Episode, widths: list[int]) -> None:

@@ -19,7 +19,7 @@ _OTHER_STARTS = "Take start states from the environment (starts=env), or give yo
 
 def summarize(data: Transitions) -> dict[str, Any]:
     """Sizes, spaces, returns, how episodes end, what the reader inferred, and warnings. Fit for JSON."""
-    last = np.append(data.episode[1:] != data.episode[:-1], True)
+    last = data.is_last
     lengths = lengths_of(last)
     terminated = int(data.terminated[last].sum())
     broken = continuity.breaks(data.obs, data.next_obs) & ~last
@@ -146,9 +146,8 @@ def _action_warnings(data: Transitions) -> list[str]:
     slack = 1e-5 * np.where(np.isfinite(high - low), high - low, 1)
     outside = np.zeros(len(data), bool)
     for block in blocks(data.action):
-        outside[block] = ((data.action[block] < low - slack) | (data.action[block] > high + slack)).any(
-            axis=1
-        )
+        actions = data.action[block]
+        outside[block] = ((actions < low - slack) | (actions > high + slack)).any(axis=1)
     if not outside.any():
         return []
     return [

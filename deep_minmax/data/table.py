@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.names import listed
-from deep_minmax.data.spaces import Array, Space
+from deep_minmax.data.spaces import Array, Space, categories, width
 from deep_minmax.data.times import naive
 
 _DAY = 86_400  # Seconds.
@@ -111,6 +111,13 @@ class Table:
     columns: tuple[Column, ...]
     action_labels: tuple[Any, ...] | None = None  # Of each discrete action, in order.
     action_names: tuple[str, ...] = ()  # The action columns.
+
+    @classmethod
+    def unnamed(cls, space: Space) -> Self:
+        """obs_0, obs_1, ... for a log that has no names."""
+        whole = {column for column, _, _ in categories(space)}
+        kinds = ("int64" if i in whole else "float64" for i in range(width(space)))
+        return cls(tuple(Column(f"obs_{i}", dtype=kind) for i, kind in enumerate(kinds)))
 
     @property
     def names(self) -> list[str]:

@@ -99,11 +99,9 @@ def _ids(columns: list[pd.Series]) -> pd.Categorical:
                 "Fill it in, or delete the row if it isn't a step."
             )
     codes, values = pd.factorize(columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns))
-    text = pd.Index(["/".join(map(str, value)) for value in values] if len(columns) > 1 else values).astype(
-        str
-    )
+    values = ["/".join(map(str, value)) for value in values] if len(columns) > 1 else values
     # 7, 7.0 and " 7" are one episode.
-    text = text.str.normalize("NFKC").str.replace(r"\s+", " ", regex=True).str.strip()
+    text = pd.Index(values).astype(str).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True).str.strip()
     places, labels = pd.factorize(text.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True))
     if (name := labels[places[codes[-1]]]).lower() in ("total", "grand total", "sum", "mean", "average"):
         raise InputError(f"Row {columns[0].index[-1]:,} is a {name!r} row, not a step. Delete it.")

@@ -66,6 +66,11 @@ class Transitions:
         return int(self.episode[-1]) + 1
 
     @property
+    def is_last(self) -> Array:
+        """[N] bool: the episodes' last transitions."""
+        return np.append(self.episode[1:] != self.episode[:-1], True)
+
+    @property
     def starts(self) -> Array:
         """The episodes' first observations. [S, D]."""
         first: Array = self.obs[self.step == 0]
@@ -73,10 +78,7 @@ class Transitions:
 
     def frame(self, rows: Array) -> pd.DataFrame:
         """[B, D] observations as the log wrote them, or as obs_0, obs_1, ... where it has no names."""
-        if self.table is not None:
-            return self.table.frame(rows)
-        frame = pd.DataFrame(np.array(rows)).add_prefix("obs_")
-        return frame.astype({f"obs_{column}": int for column, _, _ in categories(self.observation_space)})
+        return (self.table or Table.unnamed(self.observation_space)).frame(rows)
 
     def action_label(self, index: int) -> str:
         """What the log calls a discrete action. The first has index 0, whatever number the log gives it."""

@@ -131,7 +131,7 @@ def load_array(values: Any, data: Transitions, numbering: Sequence[Any] | None) 
             "Add it to the table as a column, and give column:NAME."
         )
     values = values if isinstance(values, pd.DataFrame) else np.asarray(values)
-    is_last = np.append(np.diff(data.episode) != 0, True)
+    is_last = data.is_last
     for has_final in (np.zeros(len(data), bool), is_last & ~data.terminated, is_last):
         if np.shape(values)[:1] == (len(data) + has_final.sum(),):
             row = np.arange(len(data)) + has_final.cumsum() - has_final
@@ -156,7 +156,7 @@ def _by_observation(
         )
     here, after = _hashes(data.obs), _hashes(data.next_obs)
     # Any other next observation is the following transition's own, and counts there.
-    is_last = np.append((np.diff(data.episode) != 0) | (after[:-1] != here[1:]), True)
+    is_last = data.is_last | (after != np.roll(here, -1))
     given = is_last & ~data.terminated & has_next & ~_is_blank(following, wording)
     hashes = np.concatenate([here, after[given]])
     unknown = is_last & ~pd.Index(after).isin(hashes)

@@ -15,8 +15,8 @@ from torch.distributions import Categorical, Distribution
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.names import listed
-from deep_minmax.data.spaces import Array, Space, categories, width
-from deep_minmax.data.table import Column, Table
+from deep_minmax.data.spaces import Array, Space
+from deep_minmax.data.table import Table
 from deep_minmax.policies.calling import evaluating
 from deep_minmax.policies.choices import ActionSpace
 
@@ -49,12 +49,7 @@ class Wording:
         table: Table | None,
         numbering: Sequence[Any] | None,
     ) -> Self:
-        if table is not None:
-            return cls(table, action_space, True, numbering)
-        whole = {column for column, _, _ in categories(observation_space)}
-        kinds = ("int64" if i in whole else "float64" for i in range(width(observation_space)))
-        columns = tuple(Column(f"obs_{i}", dtype=kind) for i, kind in enumerate(kinds))
-        return cls(Table(columns), action_space, False, numbering)
+        return cls(table or Table.unnamed(observation_space), action_space, table is not None, numbering)
 
     @property
     def is_discrete(self) -> bool:

@@ -16,6 +16,7 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.core.fingerprints import SUMS, fingerprint_of, sketch
 from deep_minmax.core.names import digest
 from deep_minmax.core.randomness import seeded
+from deep_minmax.data.rows import blocks
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.summary import fingerprint
 from deep_minmax.data.transitions import Transitions
@@ -53,8 +54,7 @@ def of_policies(
 
 
 def _chunks(rows: Array) -> list[Array]:
-    size = max(1, _CHUNK_NUMBERS // rows.shape[1])
-    return [rows[first : first + size] for first in range(0, len(rows), size)]
+    return [rows[block] for block in blocks(rows, _CHUNK_NUMBERS)]
 
 
 def _states(data: Transitions) -> list[Array]:

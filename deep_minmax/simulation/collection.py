@@ -22,6 +22,7 @@ from minari.dataset.minari_storage import MinariStorage
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.progress import Observer
 from deep_minmax.core.randomness import derive_seed, seeded
+from deep_minmax.data.minari_ids import datasets_root
 from deep_minmax.data.spaces import Array, Space, width
 from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.policies.load import load_policies
@@ -159,7 +160,7 @@ def _faithful_spec(env: EnvSource) -> EnvSpec | None:
 
 def _dataset_id(out: Path) -> str:
     """The id that `minari.load_dataset` would find the folder by. Minari needs it to end in a version."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().absolute()
+    root = datasets_root()
     name = re.sub(r"[^-\w/]", "_", out.relative_to(root).as_posix() if root in out.parents else out.name)
     return name if re.search(r".-v\d+$", name) else f"{name}-v0"
 

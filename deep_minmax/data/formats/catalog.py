@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.formats import dreamer, imitation, lerobot, reagent, rllib, tianshou, torchrl
-from deep_minmax.data.formats.columns import Log
+from deep_minmax.data.formats.raw_log import RawLog
 from deep_minmax.data.limits import reading
 from deep_minmax.data.request import Request
 from deep_minmax.data.steps import Steps
@@ -31,7 +31,7 @@ def read_path(path: Path, request: Request) -> Steps | None:
     return None if log is None else log.steps(request, str(path))
 
 
-def _from_folder(folder: Path, request: Request) -> Log | None:
+def _from_folder(folder: Path, request: Request) -> RawLog | None:
     if (folder / "meta.json").is_file() or (folder / "storage" / "meta.json").is_file():
         return torchrl.read_folder(folder, request)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
@@ -52,7 +52,7 @@ def _from_folder(folder: Path, request: Request) -> Log | None:
     return None
 
 
-def _from_file(path: Path, request: Request) -> Log | None:
+def _from_file(path: Path, request: Request) -> RawLog | None:
     suffix = path.suffix.lower()
     if suffix in (".h5", ".hdf5", ".hdf"):
         with h5py.File(path) as file:
@@ -69,7 +69,7 @@ def _from_file(path: Path, request: Request) -> Log | None:
     return _from_json([path]) if _JSON.fullmatch(path.name) else None
 
 
-def _from_parquet(files: list[Path], folder: Path, request: Request) -> Log | None:
+def _from_parquet(files: list[Path], folder: Path, request: Request) -> RawLog | None:
     schema = pq.read_schema(files[0])
     names = set(schema.names)
     if _is_rllib(names):
@@ -82,7 +82,7 @@ def _from_parquet(files: list[Path], folder: Path, request: Request) -> Log | No
     return None
 
 
-def _from_json(files: list[Path]) -> Log:
+def _from_json(files: list[Path]) -> RawLog:
     records = chain.from_iterable(map(_json_records, files))
     first = next(records, None)
     if not isinstance(first, dict):
@@ -90,7 +90,7 @@ def _from_json(files: list[Path]) -> Log:
     if _is_rllib(set(first)):
         return rllib.read(chain([first], records))
     frame = pd.DataFrame(chain([first], records))
-    return reagent.read(frame) if reagent.holds_maps(frame) else Log("json", frame)
+    return reagent.read(frame) if reagent.holds_maps(frame) else RawLog("json", frame)
 
 
 def _is_rllib(names: set[str]) -> bool:

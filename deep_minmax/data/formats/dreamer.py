@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.formats.columns import Log, changes, combined
+from deep_minmax.data.formats.raw_log import RawLog, changes, combined
 from deep_minmax.data.request import Request
 
 _CHUNK = re.compile(r"\d{8}T\d{6}F\d+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
@@ -16,7 +16,7 @@ _AGENTS_OWN = re.compile(r"(log[/_]|(enc|dyn|dec|finite)/).*|id|stepid|consec|de
 _NOT_OBSERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "physics")
 
 
-def read(files: list[Path], request: Request) -> Log:
+def read(files: list[Path], request: Request) -> RawLog:
     chunked = all(_CHUNK.fullmatch(file.name) for file in files)
     pieces = list(_chains(files) if chunked else ((i, _arrays(file)) for i, file in enumerate(files)))
     columns = combined([arrays for _, arrays in pieces], np.concatenate)
@@ -25,8 +25,8 @@ def read(files: list[Path], request: Request) -> Log:
     if not ({"action", "reward"} <= set(columns) and {"is_first", "discount"} & set(columns)) or (
         not chunked and np.nan_to_num(columns["action"][first]).any()
     ):
-        return Log("npz", {"episode": stream} | columns)  # Someone else's episodes, in the usual layout.
-    log = Log("dreamer", columns, {"action": "action", "reward": "reward"})
+        return RawLog("npz", {"episode": stream} | columns)  # Someone else's episodes, in the usual layout.
+    log = RawLog("dreamer", columns, {"action": "action", "reward": "reward"})
     log.observe(sorted(set(columns) - set(_NOT_OBSERVED)), request)
     if "observation" not in log.roles:
         raise InputError(f"The files in {files[0].parent} hold no observations.")

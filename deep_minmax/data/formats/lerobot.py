@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from deep_minmax.data.formats.columns import Log, arrow_values, changes
+from deep_minmax.data.formats.raw_log import RawLog, arrow_values, changes
 from deep_minmax.data.names import listed
 from deep_minmax.data.request import Request
 
@@ -20,10 +20,10 @@ _ROLES = {
 }
 
 
-def read(table: Any, folder: Path, request: Request) -> Log:
+def read(table: Any, folder: Path, request: Request) -> RawLog:
     nested = [column.name for column in table.schema if "struct<" in str(column.type)]
     columns = {name: arrow_values(table[name]) for name in table.column_names if name not in nested}
-    log = Log("lerobot", columns, {role: name for role, name in _ROLES.items() if name in columns})
+    log = RawLog("lerobot", columns, {role: name for role, name in _ROLES.items() if name in columns})
     log.select(np.lexsort([columns[name].ravel() for name in ("frame_index", "episode_index")]))
     columns = log.columns
     log.observe(sorted(name for name in columns if name.startswith("observation.")), request)

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.formats.columns import Log
+from deep_minmax.data.formats.raw_log import RawLog
 
 
 def holds_maps(frame: pd.DataFrame) -> bool:
@@ -16,7 +16,7 @@ def holds_maps(frame: pd.DataFrame) -> bool:
     )
 
 
-def read(frame: pd.DataFrame) -> Log:
+def read(frame: pd.DataFrame) -> RawLog:
     frame = frame.reset_index(drop=True)
     if "time_diff" in frame:  # Timeline records how far off each next state is.
         rows = frame.sort_values("sequence_number")
@@ -45,7 +45,7 @@ def read(frame: pd.DataFrame) -> Log:
         name for name in ("action_probability", "propensity") if name in frame and frame[name].notna().any()
     ][:1]
     plain = [name for name in frame if frame[name].head(100).map(pd.api.types.is_scalar).all()]
-    return Log("reagent", pd.concat([frame[plain], *maps.values()], axis=1), roles)
+    return RawLog("reagent", pd.concat([frame[plain], *maps.values()], axis=1), roles)
 
 
 def _spread(frame: pd.DataFrame, name: str) -> pd.DataFrame:

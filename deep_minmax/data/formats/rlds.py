@@ -1,18 +1,19 @@
 """RLDS in memory: episodes, each with its "steps" one by one or as arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.formats.columns import Log, combined
+from deep_minmax.core.names import flattened
+from deep_minmax.data.formats.raw_log import RawLog, combined, mapped
 from deep_minmax.data.names import listed
 from deep_minmax.data.request import Request
 from deep_minmax.data.steps import last_rows
 
 
-def read(episodes: Iterable[Any], request: Request) -> Log:
+def read(episodes: Iterable[Any], request: Request) -> RawLog:
     parts = []
     for number, episode in enumerate(episodes):
         if not isinstance(episode, Mapping) or "steps" not in episode:
@@ -22,12 +23,12 @@ def read(episodes: Iterable[Any], request: Request) -> Log:
             )
         steps = episode["steps"]
         if isinstance(steps, Mapping):
-            parts.append(combined([steps], lambda leaf: np.asarray(leaf[0])))
+            parts.append(mapped(steps, np.asarray))
         elif steps := list(steps):
             parts.append(combined(steps, np.stack))
     if not parts:
         raise InputError("The dataset is empty. Give one with at least one transition.")
-    log = Log("rlds", dict(_by_path(combined(parts, np.concatenate))))
+    log = RawLog("rlds", dict(flattened(combined(parts, np.concatenate), "/")))
     columns = log.columns
     names = sorted(name for name in columns if name.split("/")[0] == "observation")
     for name in names:
@@ -47,8 +48,3 @@ def read(episodes: Iterable[Any], request: Request) -> Log:
     else:
         log.pair_up(last, arriving)
     return log
-
-
-def _by_path(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, part in tree.items():
-        yield from _by_path(part, f"{prefix}{key}/") if isinstance(part, Mapping) else [(prefix + key, part)]

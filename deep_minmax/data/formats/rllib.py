@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.pickles import Inert, as_array, read_pickle
-from deep_minmax.data.formats.columns import Log, changes, combined
+from deep_minmax.data.formats.raw_log import RawLog, changes, combined, mapped
 
 _ROLES = {
     "obs": "observation",
@@ -25,11 +25,11 @@ _ROLES = {
 }
 
 
-def read(records: Iterable[dict[str, Any]]) -> Log:
+def read(records: Iterable[dict[str, Any]]) -> RawLog:
     parts, agents = [], set()
     for policy, batch in _batches(records):
         agents |= {(policy, agent) for agent in np.ravel(batch.get("agent_index", batch.get("agent_id", 0)))}
-        parts.append({name: combined([batch[name]], _unpacked) for name in (*_ROLES, "t") if name in batch})
+        parts.append({name: mapped(batch[name], _unpacked) for name in (*_ROLES, "t") if name in batch})
         parts[-1]["eps_id"] = batch.get("eps_id", np.zeros(np.shape(parts[-1]["rewards"])))
     if len(agents) > 1:
         raise InputError("The RLlib log has several agents or policies. Write one agent's steps alone.")
@@ -41,7 +41,7 @@ def read(records: Iterable[dict[str, Any]]) -> Log:
     ids = pd.factorize(columns.pop("eps_id"))[0]
     t = columns.pop("t", np.zeros_like(ids))
     order = np.lexsort([t, pd.Series(t).groupby([ids, t]).cumcount(), ids])
-    log = Log("rllib", columns, {role: name for name, role in _ROLES.items() if name in columns})
+    log = RawLog("rllib", columns, {role: name for name, role in _ROLES.items() if name in columns})
     log.select(order)
     restarts = np.diff(t[order], prepend=0) < 0
     log.number_episodes(changes(ids[order]) | restarts | log.follows_an_end(), t[order] > 0)
@@ -57,13 +57,12 @@ def _batches(records: Iterable[dict[str, Any]]) -> Iterator[tuple[str, dict[str,
             yield from (read_pickle(batches) if isinstance(batches, bytes) else batches).items()
 
 
-def _unpacked(stored: Any) -> Any:
+def _unpacked(value: Any) -> Any:
     """Packed values are pickles: plain, or compressed with LZ4 and written as Base64."""
-    (value,) = stored
     if isinstance(value, str):
         value = pa.input_stream(pa.py_buffer(base64.b64decode(value)), compression="lz4").read()
-    if isinstance(value, bytes) and not isinstance(value := read_pickle(value), Inert):
-        return combined([value], lambda leaf: as_array(leaf[0]))
+    if isinstance(value, bytes):
+        return mapped(read_pickle(value), as_array)
     return as_array(value) if isinstance(value, Inert) else value
 
 
@@ -81,9 +80,7 @@ def _episode(packed: bytes) -> Iterator[tuple[str, dict[str, Any]]]:
 
     def values(buffer: dict[str, Any], rows: slice = slice(None)) -> Any:
         data = buffer["data"] if buffer["finalized"] else combined(buffer["data"], np.array)
-        return combined(
-            [data], lambda leaf: leaf[0][buffer["lookback"] :][rows]
-        )  # The piece before has those.
+        return mapped(data, lambda leaf: leaf[buffer["lookback"] :][rows])  # The piece before has those.
 
     state = msgpack.unpackb(packed, object_hook=array, strict_map_key=False)
     if not len(t := np.arange(state["t_started"], state["t"])):
@@ -91,16 +88,13 @@ def _episode(packed: bytes) -> Iterator[tuple[str, dict[str, Any]]]:
     batch = {name: values(state[name]) for name in ("actions", "rewards")}
     if logarithms := (state["extra_model_outputs"] or {}).get("action_logp"):
         batch["action_logp"] = values(logarithms)
-    yield (
-        state["module_id"],
-        batch
-        | {
-            "obs": values(state["observations"], slice(-1)),
-            "new_obs": values(state["observations"], slice(1, None)),
-            "terminateds": (t == t[-1]) & state["is_terminated"],
-            "truncateds": (t == t[-1]) & state["is_truncated"],
-            "t": t,
-            "eps_id": np.full(len(t), state["id_"], object),
-            "agent_id": state["agent_id"],
-        },
-    )
+    batch |= {
+        "obs": values(state["observations"], slice(-1)),
+        "new_obs": values(state["observations"], slice(1, None)),
+        "terminateds": (t == t[-1]) & state["is_terminated"],
+        "truncateds": (t == t[-1]) & state["is_truncated"],
+        "t": t,
+        "eps_id": np.full(len(t), state["id_"], object),
+        "agent_id": state["agent_id"],
+    }
+    yield state["module_id"], batch

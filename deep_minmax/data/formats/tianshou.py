@@ -1,12 +1,11 @@
 """Tianshou's `save_hdf5`: one ring of steps, or one for each environment."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.formats.columns import Log, changes, combined
+from deep_minmax.data.formats.raw_log import RawLog, changes, mapped
 from deep_minmax.data.rows import numeric
 
 _ROLES = {
@@ -19,7 +18,7 @@ _ROLES = {
 }
 
 
-def read(file: Any) -> Log:
+def read(file: Any) -> RawLog:
     newest = file["last_index"][:]
     if "_lengths" in file:
         lengths, edges = file["_lengths"][:], file["_extend_offset"][:]
@@ -30,7 +29,7 @@ def read(file: Any) -> Log:
     # `from_data` fills a buffer without moving either position, and overwrites nothing.
     wrapped = (lengths == np.diff(edges)) & ((cursors != 0) | (newest != 0))
     roles = {role: name for name, role in _ROLES.items() if name in file["_meta"]}
-    log = Log("tianshou", combined([{name: file["_meta"][name] for name in roles.values()}], _numbers), roles)
+    log = RawLog("tianshou", mapped({name: file["_meta"][name] for name in roles.values()}, _numbers), roles)
     rows = np.arange(len(log.columns["rew"]))
     rings = [
         np.roll(rows[at : at + n], -cursor) for at, n, cursor in zip(edges, lengths, cursors, strict=False)
@@ -42,8 +41,7 @@ def read(file: Any) -> Log:
     return log
 
 
-def _numbers(stored: Sequence[Any]) -> Any:
-    (array,) = stored
+def _numbers(array: Any) -> Any:
     if array.attrs["__data_type__"] not in ("ndarray", "Tensor"):
         raise InputError(f"The buffer's {array.name!r} holds pickled objects. Save it with numbers there.")
     return numeric(array, repr(array.name))[:]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from deep_minmax.core.errors import InputError
-from deep_minmax.data.formats.columns import Log, changes, combined
+from deep_minmax.data.formats.raw_log import RawLog, changes, mapped
 from deep_minmax.data.request import Request
 from deep_minmax.data.rows import numeric
 from deep_minmax.data.spaces import Array
@@ -24,13 +24,13 @@ _BOOKKEEPING = (*FLAGS, "reward", "episode_reward", "step_count", "is_init")
 _IDS = ("collector/traj_ids", "traj_ids", "episode")
 
 
-def from_tensordict(data: Any, request: Request) -> Log:
+def from_tensordict(data: Any, request: Request) -> RawLog:
     leaves = {"/".join([key] if isinstance(key, str) else key): part for key, part in data.items(True, True)}
     arrays = {name: numeric(part, name) for name, part in leaves.items() if torch.is_tensor(part)}
     return from_arrays(arrays, request, tuple(data.batch_size))
 
 
-def read_hdf5(file: Any, request: Request) -> Log:
+def read_hdf5(file: Any, request: Request) -> RawLog:
     names: list[str] = []
     file.visit(names.append)
     shape = file["next/reward"].shape
@@ -40,7 +40,7 @@ def read_hdf5(file: Any, request: Request) -> Log:
     return from_arrays(arrays, request, shape)
 
 
-def read_folder(folder: Path, request: Request) -> Log:
+def read_folder(folder: Path, request: Request) -> RawLog:
     folder = folder / "storage" if (folder / "storage").is_dir() else folder
     arrays: dict[str, Array] = {}
     for file in folder.rglob("*.memmap"):
@@ -83,16 +83,16 @@ def from_arrays(
     shape: tuple[int, ...],
     wrapped: bool = False,
     exact: bool = False,
-) -> Log:
+) -> RawLog:
     """Time is the last dimension of `shape`. With `exact`, the others number the environments."""
     count = math.prod(shape)
     columns = {name: np.reshape(part, (count, *part.shape[len(shape) :])) for name, part in arrays.items()}
     stretch = np.arange(count) // shape[-1]
     if "next/reward" not in columns:  # Not TorchRL's layout, but TD-MPC2's or the user's own.
-        return Log("tensordict", {"episode": stretch} | columns if len(shape) > 1 else columns)
+        return RawLog("tensordict", {"episode": stretch} | columns if len(shape) > 1 else columns)
     if "steps_to_next_obs" in columns:
         raise InputError("MultiStep has summed these rewards over several steps. Save the log without it.")
-    log = Log("torchrl", columns, {role: name for name, role in _ROLES.items() if name in columns})
+    log = RawLog("torchrl", columns, {role: name for name, role in _ROLES.items() if name in columns})
     parts = [name for name in sorted(columns) if f"next/{name}" in columns and name not in _BOOKKEEPING]
     log.observe(parts, request, "next/")
 
@@ -112,13 +112,13 @@ def from_arrays(
     return log
 
 
-def _traced(log: Log, first: Array) -> Array:
+def _traced(log: RawLog, first: Array) -> Array:
     """[N] ids for a log with none: a piece that begins where an unfinished one stopped continues it."""
     if "next_observation" not in log.roles:
         return np.cumsum(first)
 
     def state(role: str, row: int) -> str:
-        return str(combined([log.columns[role]], lambda leaf: leaf[0][row].tobytes()))
+        return str(mapped(log.columns[role], lambda leaf: leaf[row].tobytes()))
 
     starts = np.flatnonzero(first | log.follows_a_reset())
     ends, ended = np.append(starts[1:], len(first)) - 1, np.roll(log.follows_an_end(), -1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from deep_minmax.data.transitions import Origin
 
 
 @dataclass
-class Log:
+class RawLog:
     """Columns under the library's own names, with one row a step, and the role of each."""
 
     format: str
@@ -68,7 +69,7 @@ class Log:
     def select(self, rows: Array) -> None:
         """By a mask, or by indices in their new order."""
         self.reordered |= rows.dtype != bool and bool((np.diff(rows) < 0).any())
-        self.columns = combined([self.columns], lambda parts: parts[0][rows])
+        self.columns = mapped(self.columns, itemgetter(rows))
 
     def pair_up(self, last: Array, arriving: Sequence[str] = ()) -> None:
         """Make steps of rows whose `last` in each episode holds only the final observation.
@@ -79,7 +80,7 @@ class Log:
         later = {name: self.columns[name] for name in arriving}
         later["next_observation"] = self.columns["observation"]
         self.select(rows)
-        self.columns |= combined([later], lambda parts: parts[0][rows + 1])
+        self.columns |= mapped(later, itemgetter(rows + 1))
         self.roles["next_observation"] = "next_observation"
 
     def number_episodes(self, first: Array, doubtful: Array) -> None:
@@ -123,6 +124,11 @@ def combined(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any], depth: 
     if isinstance(parts[0], tuple):
         return tuple(combined(leaves, join, depth + 1) for leaves in zip(*parts, strict=True))
     return join(parts)
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` applied to each leaf of a dict or a tuple."""
+    return combined([tree], lambda leaves: change(leaves[0]))
 
 
 def changes(ids: Array) -> Array:
