@@ -53,7 +53,7 @@ def read_arrays(arrays: Mapping[Any, Any], request: Request, origin: Origin) -> 
     steps.step_name = roles.get("step", ["step"])[0]
     steps.one_hot_actions = has_next_keys(list(arrays)) or "first" in roles
     if steps.next_obs is None and len(steps.obs) == len(steps) + 1 > 1:
-        steps.obs, steps.final = steps.obs[:-1], (np.array([len(steps) - 1]), steps.obs[-1:])
+        steps.obs, steps.final_obs = steps.obs[:-1], (np.array([len(steps) - 1]), steps.obs[-1:])
     if "episode_terminals" in arrays:
         _split_as_old_d3rlpy(steps, numeric(arrays.pop("episode_terminals"), "'episode_terminals'")[:])
     used = {name for role, names in roles.items() for name in names if role not in ("episode", "step")}

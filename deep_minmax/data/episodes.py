@@ -72,7 +72,7 @@ def _marks_ends(steps: Steps) -> bool:
 
 def is_one_step(steps: Steps, options: LogOptions) -> bool:
     """Whether neither the log nor the options speak of what follows a row."""
-    goes_on = steps.next_obs is not None or steps.final is not None
+    goes_on = steps.next_obs is not None or steps.final_obs is not None
     return not (_marks_ends(steps) or goes_on or options.done == "time_limit" or options.time_limit)
 
 

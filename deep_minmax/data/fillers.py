@@ -22,8 +22,8 @@ _WHICH = (
 
 
 def remove_fillers(steps: Steps, options: LogOptions) -> None:
-    """Leave one row a step, with the final observations in `steps.final`."""
-    if steps.episodes_are_stored or steps.final is not None:
+    """Leave one row a step, with the final observations in `steps.final_obs`."""
+    if steps.episodes_are_stored or steps.final_obs is not None:
         return
     idle = steps.without_action() | _marked_idle(steps, options)
     flagged = steps.flagged()
@@ -167,7 +167,7 @@ def _take_out(steps: Steps, final: Array, are_resets: bool = False) -> None:
             flag = np.where(np.isnan(flag) & (final | np.roll(final, 1)), False, flag)
             flag[rows - 1] = np.maximum(flag[rows - 1], flag[rows])
             setattr(steps, name, flag)
-    steps.final = ((np.cumsum(~final) - 1)[rows], steps.obs[rows])
+    steps.final_obs = ((np.cumsum(~final) - 1)[rows], steps.obs[rows])
     steps.final_row = steps.log_rows()[rows]
     what = (
         "dropped that only reset the environment" if are_resets else "read as an episode's final observation"

@@ -41,7 +41,7 @@ def _sort(steps: Steps) -> None:
         names = np.arange(episode[-1] + 1)
     same = episode[1:] == episode[:-1]
     if (episode[1:] < episode[:-1]).any() or (step is not None and (same & (step[1:] < step[:-1])).any()):
-        if steps.final is not None:
+        if steps.final_obs is not None:
             raise InputError("The rows are out of order, and there is one observation too many. Remove it.")
         keys = [natural(name) for name in names] if isinstance(names, pd.Categorical) else list(names)
         rank = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))[episode]

@@ -75,8 +75,8 @@ def _extra(steps: Steps, last: Array, keep: Array) -> Extra:
         return Extra()
     row = steps.log_rows()
     next_row = np.where(last, -1, np.roll(row, -1))
-    if steps.final is not None and steps.final_row is not None:
-        next_row[steps.final[0]] = steps.final_row
+    if steps.final_obs is not None and steps.final_row is not None:
+        next_row[steps.final_obs[0]] = steps.final_row
     return Extra(steps.extra, row[keep], next_row[keep])
 
 
@@ -87,8 +87,8 @@ def _find_successors(steps: Steps, last: Array, terminated: Array, options: LogO
         check_memory(steps.obs.nbytes, "The next observations")
         steps.next_obs = np.concatenate([steps.obs[1:], steps.obs[-1:]])
         steps.next_obs[last] = steps.obs[last]
-        if steps.final is not None:
-            rows, final = steps.final
+        if steps.final_obs is not None:
+            rows, final = steps.final_obs
             bad = unusable(final, space)
             refuse(steps, "final observations", final, bad & ~terminated[rows], fix_for(space), rows)
             steps.next_obs[rows[~bad]] = final[~bad]

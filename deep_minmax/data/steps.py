@@ -32,7 +32,7 @@ class Steps:
     action_space: Space | None = None
     next_obs: Array | None = None
     # In place of `next_obs`: the rows after which one more observation was logged, and those observations.
-    final: tuple[Array, Array] | None = None
+    final_obs: tuple[Array, Array] | None = None
     terminated: Array | None = None
     truncated: Array | None = None
     done: Array | None = None  # An end of either kind.
@@ -50,7 +50,7 @@ class Steps:
     table: Table | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # Other columns, by row of the log.
     row: Array | None = None  # Each row's place in the log, once that has changed.
-    final_row: Array | None = None  # Likewise for `final`, where those were rows.
+    final_row: Array | None = None  # Likewise for `final_obs`, where those were rows.
     origin: Origin = field(default_factory=Origin)
     notes: list[str] = field(default_factory=list)
 

@@ -67,7 +67,7 @@ def gather(episodes: Iterable[Episode], space: Space, action_space: Space | None
         reward=arrays["reward"].rows(),
         observation_space=space,
         action_space=action_space,
-        final=((np.cumsum(lengths) - 1)[has_final], cast(arrays["final"].rows(), obs.dtype)),
+        final_obs=((np.cumsum(lengths) - 1)[has_final], cast(arrays["final"].rows(), obs.dtype)),
         terminated=arrays["terminated"].rows(),
         last=last_rows(lengths),
         episodes_are_stored=True,
