@@ -88,11 +88,9 @@ def find_input_form(policy: Policy, space: Space, rows: Array) -> InputForm:
 def _forms(met: list[nn.Module], rows: Array) -> Iterator[InputForm]:
     yield InputForm()
     # By now the first try has shown which modules a function calls.
-    for module in met[:1]:
-        for weight in [
-            each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()
-        ][:1]:
-            yield InputForm(weight.dtype, str(weight.device))
+    weights = [*met[0].parameters(), *met[0].buffers()] if met else []
+    if (weight := next((each for each in weights if each.is_floating_point()), None)) is not None:
+        yield InputForm(weight.dtype, str(weight.device))
     yield InputForm(torch.float64)
     if torch.cuda.is_initialized():
         yield from (InputForm(dtype, "cuda") for dtype in (torch.float32, torch.float64))

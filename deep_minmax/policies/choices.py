@@ -1,6 +1,7 @@
 """What a policy returned for one batch, checked, and in one form whatever its type was."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,7 @@ class Fixed(Choice):
 
 
 @dataclass
-class Table(Choice):
+class Probabilities(Choice):
     space: spaces.Discrete
     chances: Tensor
 
@@ -100,11 +101,14 @@ class Drawn(Choice):
 def read_choice(output: Any, space: ActionSpace, count: int, take_mode: bool = False) -> Choice:
     """Read a policy's output for `count` observations. An error's message continues "The policy ..."."""
     if isinstance(output, Distribution):
-        if isinstance(space, spaces.Discrete) and isinstance(
-            output, Categorical | OneHotCategorical | Bernoulli
-        ):
+        is_categorical = isinstance(output, Categorical | OneHotCategorical | Bernoulli)
+        if is_categorical and isinstance(space, spaces.Discrete):
             chances = _chances(output, space, count)
-            return Fixed(space, chances.argmax(1) + int(space.start)) if take_mode else Table(space, chances)
+            return (
+                Fixed(space, chances.argmax(1) + int(space.start))
+                if take_mode
+                else Probabilities(space, chances)
+            )
         if not take_mode:
             return Drawn(space, output, count)
         try:
@@ -119,20 +123,16 @@ def read_choice(output: Any, space: ActionSpace, count: int, take_mode: bool = F
 def _as_tensor(output: Any) -> Tensor:
     if isinstance(output, Tensor):
         return output.detach()
-    if not isinstance(
-        output, tuple
-    ):  # A tuple is actions and something else, in an order that we can't know.
-        try:
+    if not isinstance(output, tuple):  # That is actions and something else, in an unknown order.
+        with suppress(TypeError, ValueError):
             return torch.from_numpy(np.array(output))
-        except (TypeError, ValueError):
-            pass
     raise InputError(
         f"returns a {type(output).__name__} that is not an array of numbers. "
         f"Return the actions alone, as a tensor or an array, or a torch Distribution. {FRAME_HINT}"
     )
 
 
-def _chances(law: Categorical | OneHotCategorical | Bernoulli, space: spaces.Discrete, count: int) -> Tensor:
+def _chances(law: Any, space: spaces.Discrete, count: int) -> Tensor:
     chances: Tensor = law.probs.detach().float().cpu()
     if isinstance(law, Bernoulli):
         chances = torch.stack([1 - chances, chances], dim=-1)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.pickles import read_pickle
-from deep_minmax.policies.networks import Actor, Scale, linear
+from deep_minmax.learning.units import part_of
+from deep_minmax.policies.networks import Actor, Scale, layer_of, linear
 from deep_minmax.policies.options import PolicyOptions
 
 Weights = dict[str, Tensor]
@@ -127,33 +128,8 @@ def _action_range(scaler: Settings, size: int) -> spaces.Box:
     return spaces.Box(np.full(size, low, np.float32), np.full(size, high, np.float32))
 
 
-def _under(weights: Weights, name: str) -> Weights:
-    return {key.removeprefix(f"{name}."): each for key, each in weights.items() if key.startswith(f"{name}.")}
-
-
 def _linear(weights: Weights, name: str) -> nn.Linear:
     return linear(weights[f"{name}.weight"], weights[f"{name}.bias"])
-
-
-def _layer(weights: Weights, stride: int = 1) -> nn.Module:
-    """The layer that has weights of these names and shapes."""
-    size, *rest = weights["weight"].shape
-    layer: nn.Module
-    if len(rest) == 3:
-        layer = nn.Conv2d(rest[0], size, rest[1], stride, device="meta")
-    elif rest:
-        layer = nn.Linear(rest[0], size, device="meta")
-    else:
-        layer = (
-            BatchNorm(size, device="meta") if "running_mean" in weights else nn.LayerNorm(size, device="meta")
-        )
-    layer.load_state_dict(weights, assign=True)
-    return layer.requires_grad_(False)
-
-
-class BatchNorm(nn.BatchNorm1d):
-    def _check_input_dim(self, input: Tensor) -> None:
-        """It serves after convolutions too."""
 
 
 class Residual(nn.Module):
@@ -166,14 +142,16 @@ class Residual(nn.Module):
 
 
 def _encoder(weights: Weights, factory: Settings) -> nn.Sequential:
-    weights, settings = _under(weights, "_encoder"), factory["params"]
+    weights, settings = part_of(weights, "_encoder"), factory["params"]
     if factory["type"] not in ("default", "vector", "pixel", "simba"):
         raise NotRebuilt(f"the encoder {factory['type']}")
     if not all(re.match(r"(_cnn|_last)?_layers\.\d+\.", key) for key in weights):
         raise NotRebuilt("the layers of an early d3rlpy 2")
-    parts = [_under(weights, name) for name in dict.fromkeys(".".join(key.split(".")[:2]) for key in weights)]
+    parts = [
+        part_of(weights, name) for name in dict.fromkeys(".".join(key.split(".")[:2]) for key in weights)
+    ]
     if factory["type"] == "simba":
-        return nn.Sequential(*(_layer(part) if "weight" in part else _simba_block(part) for part in parts))
+        return nn.Sequential(*(layer_of(part) if "weight" in part else _simba_block(part) for part in parts))
 
     strides = [stride for *_, stride in settings["filters"]] if "filters" in settings else [4, 2, 1]
     names = [settings["activation"] for part in parts if part["weight"].ndim > 1]
@@ -186,13 +164,13 @@ def _encoder(weights: Weights, factory: Settings) -> nn.Sequential:
     for part in parts:  # Normalisation follows the activation. Dropout has no weights, and is off.
         rank = part["weight"].ndim
         layers.extend([nn.Flatten()] if rank == 2 and "_last_layers.0.weight" in weights else [])
-        layers.append(_layer(part, strides.pop(0) if rank == 4 else 1))
+        layers.append(layer_of(part, strides.pop(0) if rank == 4 else 1))
         layers.extend([ACTIVATIONS[names.pop(0)]()] if rank > 1 else [])
     return layers
 
 
 def _simba_block(weights: Weights) -> Residual:
-    norm, first, second = (_layer(_under(weights, f"_layers.{i}")) for i in (0, 1, 3))
+    norm, first, second = (layer_of(part_of(weights, f"_layers.{i}")) for i in (0, 1, 3))
     return Residual(norm, first, nn.ReLU(), second)
 
 
@@ -217,7 +195,7 @@ def _q_values(kind: str, modules: dict[str, Weights], settings: Settings, size: 
     if q_function["type"] not in ("mean", "qr", "iqn"):
         raise NotRebuilt(f"the Q function {q_function['type']}")
     critics: list[nn.Module] = []
-    while weights := _under(modules["q_funcs"], str(len(critics))):
+    while weights := part_of(modules["q_funcs"], str(len(critics))):
         # The mean over quantiles is linear in the features, so it folds into the last layer.
         weight, bias = (
             weights[f"_fc.{name}"].unflatten(0, (size, -1)).mean(1) for name in ("weight", "bias")

@@ -62,9 +62,7 @@ class TorchScript(_Graph):
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", ".*torch.jit.load.*"
-            )  # Deprecated, but the only way to read these.
+            warnings.filterwarnings("ignore", ".*torch.jit.load.*")  # Deprecated, but the only way.
             self.module = torch.jit.load(_for_the_cpu(content), map_location="cpu").eval()
         self.n_inputs = len(self.module.forward.schema.arguments) - 1
         self.takes_batches: bool | None = None

@@ -2,12 +2,12 @@
 
 import glob
 import os
-import re
 import zipfile
 from collections import Counter
 from pathlib import Path
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.data.names import natural
 from deep_minmax.policies.d3rlpy import has_settings
 from deep_minmax.policies.dope import is_dope
 from deep_minmax.policies.exported import torch_format
@@ -35,7 +35,9 @@ def find_policy_files(source: str, trust_code: bool) -> list[Path] | None:
     for folder in list(filter(os.path.isdir, matches)):
         matches += glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
     found = []
-    for path in sorted({Path(match) for match in matches if os.path.isfile(match)}, key=_natural_order):
+    for path in map(
+        Path, sorted({str(Path(match)) for match in matches if os.path.isfile(match)}, key=natural)
+    ):
         suffix = path.suffix.lower()
         # A pattern that spells out a suffix is the user's choice of that format.
         if suffix == asked_for and _may_be_policy(path):
@@ -80,8 +82,11 @@ def _is_plain_policy(path: Path) -> bool:
     return suffix in (".zip", ".d3", ".onnx", ".safetensors")
 
 
-def _natural_order(path: Path) -> list[str | int]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))]
+def file_named(text: str) -> str | None:
+    """The part of a source that names a file: all of it, or what comes before `:name`."""
+    # Stable-Baselines3 adds the suffix when it saves, so its users are used to leaving it out.
+    names = (text, f"{text}.zip", text.rpartition(":")[0])
+    return next((name for name in names if os.path.isfile(os.path.expanduser(name))), None)
 
 
 def distinct_names(paths: list[Path]) -> list[str]:

@@ -22,6 +22,7 @@ from deep_minmax.policies.folders import (
     TORCH_SUFFIXES,
     YAML_SUFFIXES,
     distinct_names,
+    file_named,
     find_policy_files,
 )
 from deep_minmax.policies.noise import Adjusted, Policy
@@ -209,15 +210,14 @@ def _name(source: Any) -> str:
 
 def _load_named(text: str, options: PolicyOptions) -> Any:
     home, _, name = text.rpartition(":")
-    # Stable-Baselines3 adds the suffix when it saves, so its users are used to leaving it out.
-    path = next((Path(each) for each in (text, f"{text}.zip", home) if os.path.isfile(each)), None)
-    if path is None:
+    if (file := file_named(text)) is None:
         if os.path.isdir(text):
             raise InputError(f"{text} is a folder. Name one file in it, or use load_policies for them all.")
         if re.fullmatch(r"[\w.]+:[\w.]+", text) and Path(home).suffix not in (".py", *READERS):
             return user_code.load_object(home, name)
         raise InputError(f"The policy {text!r} was not found. Check the path. {FORMATS}")
-    suffix, has_name = path.suffix.lower(), path == Path(home)
+    path = Path(file)
+    suffix, has_name = path.suffix.lower(), file == home
     if suffix == ".py":
         if not has_name:
             raise InputError(f"Say which object in {text} is the policy, as in {text}:name")

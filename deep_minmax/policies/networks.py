@@ -20,6 +20,25 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return layer.requires_grad_(False)
 
 
+def layer_of(weights: dict[str, Tensor], stride: int = 1) -> nn.Module:
+    """The layer that has weights of these names and shapes."""
+    size, *rest = weights["weight"].shape
+    layer: nn.Module
+    if len(rest) == 3:
+        layer = nn.Conv2d(rest[0], size, rest[1], stride, device="meta")
+    elif rest:
+        layer = nn.Linear(rest[0], size, device="meta")
+    else:
+        layer = (BatchNorm if "running_mean" in weights else nn.LayerNorm)(size, device="meta")
+    layer.load_state_dict(weights, assign=True)
+    return layer.requires_grad_(False)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    def _check_input_dim(self, input: Tensor) -> None:
+        """It serves after convolutions too."""
+
+
 def activated(layers: Iterable[nn.Module], activation: Callable[[], nn.Module]) -> list[nn.Module]:
     """The layers, each followed by the activation."""
     modules = [module for layer in layers for module in (layer, activation())]

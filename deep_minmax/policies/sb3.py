@@ -18,8 +18,9 @@ from torch.nn.functional import one_hot
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.pickles import as_array, read_pickle
 from deep_minmax.data.spaces import Array, Space, width
+from deep_minmax.learning.units import part_of
 from deep_minmax.policies.choices import ActionSpace
-from deep_minmax.policies.networks import MAX_WEIGHT_BYTES, Actor, Scale, activated, linear
+from deep_minmax.policies.networks import MAX_WEIGHT_BYTES, Actor, Scale, activated, layer_of, linear
 from deep_minmax.policies.noise import Policy, with_noise
 from deep_minmax.policies.options import PolicyOptions
 from deep_minmax.policies.vecnormalize import Statistics, Traces, as_observation, find_statistics
@@ -80,9 +81,8 @@ class Features(nn.Module):
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
             columns = obs.long().reshape(len(obs), -1).T
-            return torch.cat(
-                [one_hot(*pair) for pair in zip(columns, sizes.tolist(), strict=True)], 1
-            ).float()
+            parts = [one_hot(column, size) for column, size in zip(columns, sizes.tolist(), strict=True)]
+            return torch.cat(parts, 1).float()
         obs = obs.float() / 255 if self.scale_images and _is_image(space) else obs.float()
         features: Tensor = self.cnns[key](obs) if key in self.cnns else obs.reshape(len(obs), -1)
         return features
@@ -243,15 +243,11 @@ def _cnns(
     for key in space.keys() if isinstance(space, spaces.Dict) else [None]:
         prefix = layout.extractor if key is None else f"{layout.extractor}.extractors.{key}"
         if f"{prefix}.cnn.0.weight" in weights:  # NatureCNN.
-            layers = []
-            for index, stride in ((0, 4), (2, 2), (4, 1)):
-                saved = {name: weights[f"{prefix}.cnn.{index}.{name}"] for name in ("weight", "bias")}
-                outputs, inputs, size, _ = saved["weight"].shape
-                layers.append(nn.Conv2d(inputs, outputs, size, stride, device="meta"))
-                layers[-1].load_state_dict(saved, assign=True)
-            dense = linear(weights[f"{prefix}.linear.0.weight"], weights[f"{prefix}.linear.0.bias"])
-            cnn = nn.Sequential(*activated(layers, nn.ReLU), nn.Flatten(), dense, nn.ReLU())
-            cnns[key] = cnn.requires_grad_(False)
+            strides = {"cnn.0": 4, "cnn.2": 2, "cnn.4": 1, "linear.0": 1}
+            *layers, dense = (
+                layer_of(part_of(weights, f"{prefix}.{name}"), stride) for name, stride in strides.items()
+            )
+            cnns[key] = nn.Sequential(*activated(layers, nn.ReLU), nn.Flatten(), dense, nn.ReLU())
     return cnns
 
 

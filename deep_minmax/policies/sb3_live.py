@@ -54,9 +54,8 @@ def load_live_agent(model: Any, options: PolicyOptions) -> Policy:
     buffer = getattr(model, "replay_buffer", None)
     if wrapper is None and options.vecnormalize is None and buffer is not None and buffer.size():
         options = replace(options, vecnormalize=NO_STATISTICS)  # It was trained here, without a wrapper.
-    if network is not model and type(model).predict.__module__.startswith(
-        ("stable_baselines3.", "sb3_contrib.")
-    ):
+    home = type(model).predict.__module__
+    if network is not model and home.startswith(("stable_baselines3.", "sb3_contrib.")):
         saved = io.BytesIO()
         model.save(saved)
         try:

@@ -139,14 +139,13 @@ class Traces:
         return flatten(self.space, obs)
 
     def _beyond_bounds(self, rows: Array) -> bool:
-        parts = list(leaves(self.space))
-        low = np.concatenate(
-            [np.broadcast_to(getattr(p, "low", -np.inf), p.shape or ()).ravel() for p in parts]
-        )
-        high = np.concatenate(
-            [np.broadcast_to(getattr(p, "high", np.inf), p.shape or ()).ravel() for p in parts]
-        )
-        return bool(((rows < low - 1e-5) | (rows > high + 1e-5)).any())
+        def bound(name: str, default: float) -> Array:
+            parts = leaves(self.space)
+            return np.hstack(
+                [np.full(part.shape or (), getattr(part, name, default)).ravel() for part in parts]
+            )
+
+        return bool(((rows < bound("low", -np.inf) - 1e-5) | (rows > bound("high", np.inf) + 1e-5)).any())
 
 
 def _is_raw(seen: Array, original: Array, log: Array) -> bool:
@@ -181,9 +180,8 @@ def _is_raw(seen: Array, original: Array, log: Array) -> bool:
 def find_statistics(agent: Path | None, traces: Traces, choice: str | None) -> Statistics | None:
     """The statistics for the agent saved at `agent`, or None if it needs none. Doubt is an error."""
     if choice is not None:
-        return (
-            None if str(choice).lower() == NO_STATISTICS else _read(Path(choice).expanduser(), traces.space)
-        )
+        has_none = str(choice).lower() == NO_STATISTICS
+        return None if has_none else _read(Path(choice).expanduser(), traces.space)
     needed = traces.was_normalised()
     label, nearby = str(agent or "This agent"), []
     if agent is not None:
@@ -209,17 +207,14 @@ def find_statistics(agent: Path | None, traces: Traces, choice: str | None) -> S
 
 def _named_after(agent: Path) -> list[Path]:
     folder, stem = agent.parent, agent.stem
-    names = [
-        re.sub(r"(\d+_steps)$", r"vecnormalize_\1", stem) + ".pkl"
-    ]  # CheckpointCallback, or `<stem>.pkl`.
+    names = [re.sub(r"(\d+_steps)$", r"vecnormalize_\1", stem) + ".pkl"]  # CheckpointCallback's, or stem.pkl.
     for word in ("vecnormalize", "vec_normalize"):
         names += [f"{stem}/{word}.pkl", f"{stem}_{word}.pkl", f"{word}_{stem}.pkl"]
     # The zoo keeps one file for a whole run, in a folder named after the environment.
     if stem == "best_model" or re.fullmatch(r"rl_model_\d+_steps", stem):
         shared = list(folder.glob("*/vecnormalize.pkl"))
-        if len(shared) == 1 and re.fullmatch(
-            re.escape(shared[0].parent.name) + r"_\d+", folder.absolute().name
-        ):
+        environment = re.fullmatch(r"(.*)_\d+", folder.absolute().name)
+        if len(shared) == 1 and environment and environment[1] == shared[0].parent.name:
             names.append(str(shared[0].relative_to(folder)))
     return [folder / name for name in names]
 

@@ -21,7 +21,7 @@ from deep_minmax.data.spaces import Array
 from deep_minmax.data.summary import fingerprint
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.policies.folders import find_policy_files
+from deep_minmax.policies.folders import file_named, find_policy_files
 
 _CHUNK_NUMBERS = 2**21
 _FEWEST_DRAWS = 2**17  # From a policy that can't be seeded. They tell its means to 2% of its own noise.
@@ -130,11 +130,9 @@ def _texts(value: Any, with_arguments: bool = True) -> Iterator[str]:
 
 
 def _file_behind(text: str) -> tuple[str, Path] | None:
-    home = text.rpartition(":")[0]
-    for name in (text, f"{text}.zip", home):
-        if os.path.isfile(path := os.path.expanduser(name)):
-            return name, Path(path)
-    if re.fullmatch(r"[\w.]+", home):
+    if name := file_named(text):
+        return name, Path(os.path.expanduser(name))
+    if re.fullmatch(r"[\w.]+", home := text.rpartition(":")[0]):
         with suppress(ImportError, ValueError):
             spec = importlib.util.find_spec(home)
             if spec and spec.origin and os.path.isfile(spec.origin):
