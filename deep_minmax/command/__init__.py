@@ -1,1 +1,1 @@
-"""The command without Hydra: its settings, run folders and jobs."""
+"""The command: its arguments, settings, run folders and jobs."""

@@ -193,6 +193,11 @@ def _checked(composed: DictConfig) -> Config:
 
 
 def _run(config: Config) -> int:
+    if config.job == "report":
+        from deep_minmax.command.report import report
+
+        report(config.runs, config.out)
+        return 0
     from deep_minmax.command import jobs
 
     return jobs.run(config)
@@ -253,7 +258,7 @@ def _sweep_job(swept: Sequence[str], directory: str, composed: DictConfig) -> Ou
 
 
 def _merge(folder: Path) -> None:
-    from deep_minmax.command.sweeps import report
+    from deep_minmax.command.report import report
 
     try:
         report([folder], None)

@@ -99,10 +99,8 @@ def checked(values: dict[str, Any]) -> Config:
     settings = values["estimator"]
     if "preset" in values or not isinstance(settings, dict):
         raise InputError("Choose the estimator as in estimator=fqe, and set it as in estimator.steps=5000.")
-    name, settings = (
-        str(settings.get("name")),
-        {key: value for key, value in settings.items() if key != "name"},
-    )
+    settings = dict(settings)
+    name = str(settings.pop("name", None))
     config = updated(Config(preset=name, estimator=settings_of(name)), {**values, "estimator": settings})
     for other in config.compare:
         settings_of(other)

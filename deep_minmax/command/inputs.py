@@ -41,8 +41,8 @@ def env(config: Config) -> Any:
     )
 
 
-def horizon(config: Config, data: Transitions | None) -> int | None:
-    return (step_limit(data, env(config)) or USUAL_STEP_LIMIT) if config.horizon == "env" else config.horizon
+def horizon(config: Config, data: Transitions | None, env: Any) -> int | None:
+    return (step_limit(data, env) or USUAL_STEP_LIMIT) if config.horizon == "env" else config.horizon
 
 
 def starts(config: Config) -> str | Array:
@@ -61,7 +61,9 @@ def bound(data: Transitions, named: Mapping[str, Any]) -> dict[str, BoundPolicy]
     return {name: bind_to(each, data, name) for name, each in named.items()}
 
 
-def identity(config: Config, data: Transitions | None = None, named: Iterable[BoundPolicy] = ()) -> Identity:
+def identity(
+    config: Config, data: Transitions | None = None, named: Iterable[BoundPolicy] = (), env: Any = None
+) -> Identity:
     """The fingerprints of what the config names. `folders.run_folder` adds the settings."""
     files = inputs.of_files(
         [config.dataset, config.env, config.encoder, config.starts, config.policy_options.vecnormalize],
@@ -75,7 +77,7 @@ def identity(config: Config, data: Transitions | None = None, named: Iterable[Bo
         from deep_minmax.evaluation import start_rows
 
         kind = "env" if config.starts == "env" else "given"
-        simulator = simulator_for(data, env(config)) if kind == "env" else None
+        simulator = simulator_for(data, env) if kind == "env" else None
         first = start_rows(data, starts(config), simulator, config.seed)
     rest = inputs.of_policies(data, acting, kind, first) | files
     return Identity({}, inputs.of_log(data), rest, as_in_0_2=partial(inputs.as_in_0_2, data, acting))

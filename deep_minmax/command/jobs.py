@@ -1,17 +1,19 @@
-"""The jobs. Each imports what it needs, so that none waits for another's libraries."""
+"""The jobs that need PyTorch. Each imports the slow libraries that only it uses."""
 
 import json
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from deep_minmax.command import folders
+from deep_minmax.command import folders, inputs
 from deep_minmax.command.config import Config
 from deep_minmax.command.outcomes import FAILED
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.files import write_atomically
+from deep_minmax.data.summary import summarize
 from deep_minmax.reporting import terminal
 from deep_minmax.results.result import RESULT_FILE, Result, to_json
 from deep_minmax.runs.folders import RunFolder
+from deep_minmax.simulation import environments, rollouts
 
 if TYPE_CHECKING:
     from deep_minmax.reporting.tensorboard import TensorBoard
@@ -19,20 +21,19 @@ if TYPE_CHECKING:
 
 def run(config: Config) -> int:
     """Do the config's job, and return the exit status."""
-    jobs = {job.__name__: job for job in (evaluate, collect, inspect, rollout, fqi, split, report)}
+    jobs = {job.__name__: job for job in (evaluate, collect, inspect, rollout, fqi, split)}
     return jobs[config.job](config) or 0
 
 
 def evaluate(config: Config) -> int | None:
     from deep_minmax import evaluation
-    from deep_minmax.command import inputs
     from deep_minmax.reporting.html import write_report
 
     data, starts = inputs.log(config), inputs.starts(config)
     policies, env = inputs.bound(data, inputs.policies(config, data)), inputs.env(config)
-    horizon = inputs.horizon(config, data)
+    horizon = inputs.horizon(config, data, env)
     config = replace(config, horizon=horizon)
-    with folders.run_folder(config, inputs.identity(config, data, policies.values())) as folder:
+    with folders.run_folder(config, inputs.identity(config, data, policies.values(), env)) as folder:
         path = folder.path
         if folder.holds(RESULT_FILE):
             terminal.say(f"{path} is already finished. Add overwrite=true to run it afresh.", error=True)
@@ -72,7 +73,6 @@ def evaluate(config: Config) -> int | None:
 
 
 def collect(config: Config) -> None:
-    from deep_minmax.command import inputs
     from deep_minmax.simulation import collection
 
     assert config.out
@@ -91,24 +91,19 @@ def collect(config: Config) -> None:
 
 
 def inspect(config: Config) -> None:
-    from deep_minmax.command import inputs
-    from deep_minmax.data.summary import summarize
-
     summary = summarize(inputs.log(config))
     terminal.print_log(summary)
     _keep(config, folders.SUMMARY_FILE, summary)
 
 
 def rollout(config: Config) -> int | None:
-    from deep_minmax.command import inputs
-    from deep_minmax.simulation import environments, rollouts
-
     data, starts = inputs.log(config) if config.dataset else None, inputs.starts(config)
-    env = inputs.env(config) if data is None else environments.simulator_for(data, inputs.env(config))
+    named = inputs.env(config)
+    env = named if data is None else environments.simulator_for(data, named)
     begin: dict[str, Any] = {} if isinstance(starts, str) else {"starts": starts}
     if data is not None and config.starts == "log":
         begin = {"starts": data.starts, "reset_seeds": data.origin.episode_seeds}
-    horizon, measured, failures = inputs.horizon(config, data), {}, []
+    horizon, measured, failures = inputs.horizon(config, data, named), {}, []
     with terminal.ProgressBar() as bar:
         for name, policy in inputs.policies(config, data).items():
             try:
@@ -136,7 +131,6 @@ def rollout(config: Config) -> int | None:
 
 
 def fqi(config: Config) -> None:
-    from deep_minmax.command import inputs
     from deep_minmax.optimization import fitted_q_iteration
 
     data = inputs.log(config)
@@ -158,20 +152,12 @@ def fqi(config: Config) -> None:
 
 
 def split(config: Config) -> None:
-    from deep_minmax.command import inputs
-
     data = inputs.log(config)
     parts = data.split(config.share, seed=config.seed)
     with folders.run_folder(config, inputs.identity(config, data)) as folder:
         for name, part in zip(folders.PARTS, parts, strict=True):
             part.save(file := folder.claim(name))
             terminal.say(f"Wrote {len(part):,} transitions in {part.n_episodes:,} episodes to {file}")
-
-
-def report(config: Config) -> None:
-    from deep_minmax.command import sweeps
-
-    sweeps.report(config.runs, config.out)
 
 
 def _board(folder: RunFolder) -> "TensorBoard":
@@ -182,8 +168,6 @@ def _board(folder: RunFolder) -> "TensorBoard":
 
 def _keep(config: Config, name: str, values: object) -> None:
     """Jobs that only print also write their numbers when they are given a folder."""
-    from deep_minmax.command import inputs
-
     if config.out:
         with folders.run_folder(config, inputs.identity(config)) as folder:
             write_atomically(folder.claim(name), json.dumps(to_json(values), indent=1).encode())

@@ -113,6 +113,8 @@ def _waves(
         kept = np.argsort(owner, kind="stable")[:left]
         episodes = []
         for rows in np.split(kept, np.flatnonzero(np.diff(owner[kept])) + 1):
+            # Minari's infos have an entry for the reset, before any action.
+            infos = {} if probability is None else {"action_probability": np.r_[1.0, probability[rows]]}
             episodes.append(
                 EpisodeBuffer(
                     seed=wave[owner[rows[0]]].seed,
@@ -121,10 +123,7 @@ def _waves(
                     rewards=reward[rows],
                     terminations=terminated[rows],
                     truncations=(rows == rows[-1]) & ~terminated[rows],
-                    # Minari's infos have an entry for the reset, before any action.
-                    infos={}
-                    if probability is None
-                    else {"action_probability": np.r_[1.0, probability[rows]]},
+                    infos=infos,
                 )
             )
         played, left = played + len(episodes), left - len(kept)

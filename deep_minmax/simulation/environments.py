@@ -162,9 +162,8 @@ def step_limit(data: Transitions | None, env: EnvSource | None = None) -> int | 
             return min(limits, default=None)
     if data is None or not (spec := data.origin.env_spec):
         return None
-    limit = spec.get("max_episode_steps") or getattr(
-        _registered(str(spec.get("id"))), "max_episode_steps", None
-    )
+    key = "max_episode_steps"
+    limit = spec.get(key) or getattr(_registered(str(spec.get("id"))), key, None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
@@ -221,20 +220,16 @@ def _check_spaces(data: Transitions, env: EnvSource) -> None:
     if same_actions and isinstance(actions, gym.spaces.Box) and isinstance(data.action_space, gym.spaces.Box):
         logged = np.array([data.action_space.low, data.action_space.high])
         same_actions = bool((np.isinf(logged) | np.isclose(logged, [actions.low, actions.high])).all())
-    for kind, same, theirs, ours in [
-        (
-            "observations",
-            _layout(observations) == _layout(data.observation_space),
-            observations,
-            data.observation_space,
-        ),
-        ("actions", same_actions, actions, data.action_space),
-    ]:
-        if not same:
-            raise InputError(
-                f"The environment's {kind} are {theirs}, but the log's are {ours}. "
-                "Use the environment that made the log, or load the log with that environment's spaces."
-            )
+    fix = "Use the environment that made the log, or load the log with that environment's spaces."
+    if _layout(observations) != _layout(data.observation_space):
+        raise InputError(
+            f"The environment's observations are {observations}, but the log's are {data.observation_space}. "
+            + fix
+        )
+    if not same_actions:
+        raise InputError(
+            f"The environment's actions are {actions}, but the log's are {data.action_space}. {fix}"
+        )
 
 
 def _layout(space: Space) -> Any:

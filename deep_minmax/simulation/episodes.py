@@ -64,7 +64,7 @@ class Simulator:
             has_memory = self._group.trace() != self._trace
             self.sample_rows = self._rows([self._group.reset([0], [Start(seed)]) for seed in range(32)])
         self.uses_global_randomness = before != generator_states()
-        self.may_hire = not (borrowed or has_memory or self.uses_global_randomness)
+        self.may_start_workers = not (borrowed or has_memory or self.uses_global_randomness)
         self.wave_size = 1 if borrowed else WAVE_EPISODES
         self.time_limit = min(self._group.time_limits.values(), default=None)
 
@@ -80,10 +80,10 @@ class Simulator:
         bound = bind(policy, self.env.observation_space, self.action_space, self.sample_rows, name=name)
         if bound is not policy and (doubt := getattr(bound.source.policy, "doubt", None)):
             with blaming(name):
-                doubt.check_raw(self.env.observation_space, self._wander())
+                doubt.check_raw(self.env.observation_space, self._random_observations())
         return bound
 
-    def _wander(self) -> Array:
+    def _random_observations(self) -> Array:
         """Observations of short random episodes, which stand in for a log."""
         with blaming_environment("under random actions"), seeded(0):
             seen = [obs for seed in range(32) for obs, _ in walk(self.env, seed)]
@@ -93,12 +93,12 @@ class Simulator:
         """Start as many workers as this many more steps would repay."""
         worth = int(steps * self._seconds / max(self._steps, 1) / WORKER_START_SECONDS / 2)
         if worth > 1:
-            self.hire(min(worth, cpu_count()))
+            self.start_workers(min(worth, cpu_count()))
 
-    def hire(self, processes: int) -> None:
+    def start_workers(self, processes: int) -> None:
         """Step on this many processes, counting this one, if workers can reproduce the environment."""
-        may_hire, self.may_hire = self.may_hire, False
-        if not may_hire or processes == 1:
+        may_start_workers, self.may_start_workers = self.may_start_workers, False
+        if not may_start_workers or processes == 1:
             return
         try:
             factory = cloudpickle.dumps(self._group.make)
@@ -179,5 +179,5 @@ def simulating(env: EnvSource, seed: int, workers: int | None) -> Iterator[Simul
         torch.set_num_threads(1)
         simulator = Simulator(env, cleanup)
         if workers is not None:
-            simulator.hire(workers)
+            simulator.start_workers(workers)
         yield simulator

@@ -271,10 +271,5 @@ class FiniteEnv(gym.Env[Any, Any]):
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         state, self.s = self.s, int(_draw(self.P[self.s, action], self.np_random))
-        return (
-            self.s,
-            float(self.mdp.reward[state, action, self.s]),
-            bool(self.mdp.terminal[self.s]),
-            False,
-            {},
-        )
+        reward = float(self.mdp.reward[state, action, self.s])
+        return self.s, reward, bool(self.mdp.terminal[self.s]), False, {}

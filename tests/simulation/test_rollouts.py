@@ -90,7 +90,7 @@ def test_workers_are_hired_when_the_work_repays_them(monkeypatch):
     hired = []
     monkeypatch.setattr(episodes, "WORKER_START_SECONDS", 1e-9)
     monkeypatch.setattr(episodes, "cpu_count", lambda: 5)
-    monkeypatch.setattr(episodes.Simulator, "hire", lambda self, processes: hired.append(processes))
+    monkeypatch.setattr(episodes.Simulator, "start_workers", lambda self, processes: hired.append(processes))
     rollout(Toy, idle, gamma=0.5, episodes=10)
     assert hired == [5]
 

@@ -16,20 +16,20 @@ from deep_minmax.runs.earlier import is_report
 def report(sources: Sequence[str | Path], out: str | Path | None) -> None:
     """Each source is a result file, a run's folder, or a folder of runs."""
     paths = [Path(source).expanduser() for source in sources]
-    files = list(dict.fromkeys(file.resolve() for path in paths for file in _result_files(path)))
+    results = {file.resolve(): result for path in paths for file, result in _results(path).items()}
     if out is None and len(paths) > 1:
         raise InputError("Name a folder for the merged report, as in out=runs/merged.")
     folder = Path(out).expanduser() if out else paths[0].parent if paths[0].is_file() else paths[0]
-    result = merge(map(Result.load, files))
+    result = merge(results.values())
     if unfinished := [run for path in paths for run in _runs(path) if not (run / RESULT_FILE).exists()]:
         note = f"Left out, because they have no result yet: {', '.join(run.name for run in unfinished)}."
         result = replace(result, notes=[*result.notes, note])
     target = folder / RESULT_FILE
     if not is_report(folder / folders.REPORT_FILE):
         folders.refuse_foreign_files(folder, folders.REPORT_FILE)
-    in_place = len(files) == 1 and files[0].parent == folder.resolve()
+    in_place = [file.parent for file in results] == [folder.resolve()]
     if not in_place:
-        if not (target.exists() and "runs" in Result.load(target).config):
+        if not (target.exists() and _is_merged(Result.load(target))):
             folders.refuse_foreign_files(folder, RESULT_FILE, folders.RECORD_FILE)
         # Marked as merged, which lets the next merge replace it.
         result = replace(result, config={"runs": [result.config]} | result.config)
@@ -43,16 +43,21 @@ def _runs(folder: Path) -> list[Path]:
     return sorted(record.parent for record in folder.glob(f"*/**/{folders.RECORD_FILE}"))
 
 
-def _result_files(path: Path) -> list[Path]:
+def _results(path: Path) -> dict[Path, Result]:
     if path.is_file():
-        return [path]
+        return {path: Result.load(path)}
+    own = path / RESULT_FILE
+    files = sorted(
+        path.glob(f"**/{RESULT_FILE}"), key=lambda f: (f != own, "minimax" not in f.parent.name, f)
+    )
+    found = {file: Result.load(file) for file in files}
     # A sweep's own result.json is an earlier merge of the runs beneath it.
-    inside = [file for file in path.glob(f"*/**/{RESULT_FILE}") if _is_a_run(file)]
-    own = [file for file in [path / RESULT_FILE] if file.exists() and (not inside or _is_a_run(file))]
-    if not inside and not own:
+    if runs := {file: result for file, result in found.items() if not _is_merged(result)}:
+        return runs
+    if own not in found:
         raise InputError(f"There is no {RESULT_FILE} in or under {path}. Name a finished run or sweep.")
-    return own + sorted(inside, key=lambda file: ("minimax" not in file.parent.name, file))
+    return {own: found[own]}
 
 
-def _is_a_run(file: Path) -> bool:
-    return "runs" not in Result.load(file).config
+def _is_merged(result: Result) -> bool:
+    return "runs" in result.config
