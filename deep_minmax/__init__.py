@@ -14,6 +14,7 @@ _HOMES = {
     "load_policy": "policies.load",
     "load_policies": "policies.load",
     "with_noise": "policies.noise",
+    "within_support": "policies.cautious",
     "clone_logging_policy": "policies.cloning",
     "load_networks": "estimators.trained",
     "fitted_q_iteration": "optimization",

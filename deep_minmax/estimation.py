@@ -3,17 +3,23 @@
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from deep_minmax.assessment.confounding import confounding
+from deep_minmax.assessment.disagreement import disagreement
+from deep_minmax.assessment.draws import sampling_draws
+from deep_minmax.assessment.gaps import gaps
 from deep_minmax.assessment.practice import NAME, Practice, current_practice
 from deep_minmax.assessment.scores import Z95
 from deep_minmax.assessment.verdicts import Assessment, assess, bounds
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.hardware import CPU, free_bytes, matmul_precision
+from deep_minmax.core.randomness import seeded
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.estimators import catalog
@@ -26,13 +32,12 @@ from deep_minmax.fitting.paths import KEPT_ROWS
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run
-from deep_minmax.learning.sampling import generator
-from deep_minmax.policies.bound import BoundPolicy
-from deep_minmax.results.records import Estimate, Measured
+from deep_minmax.policies.bound import BoundPolicy, bind_to
+from deep_minmax.policies.cautious import within_support
+from deep_minmax.results.records import Estimate, Gap, Measured
 
 CPU_GROUP_BYTES = 2 * 2**30
 CPU_GROUP_POLICIES = 12  # A larger stack is no faster, as it falls out of the cache.
-SAMPLING_DRAWS, _BUCKETS = 128, 4096
 _TRAINING_BYTES = 60 * 2**20  # For each policy: its order of rows, and a round of batches.
 
 
@@ -53,6 +58,15 @@ def group_size(log: Log, device: torch.device) -> int:
     return max(1, min(room // per_policy, free_bytes(device) // (6 * _TRAINING_BYTES)))
 
 
+class _Judged(NamedTuple):
+    """What a fit's evidence shows."""
+
+    assessment: Assessment
+    gaps: list[Gap]
+    confounding: dict[str, list[float]]
+    is_closed_form: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Estimation:
     """The estimates of one log."""
@@ -62,7 +76,10 @@ class Estimation:
     starts: str  # "log", "env" or "given".
     return_range: tuple[float, float]
     intervals: bool
-    episodes: Array  # Each episode's number in the user's log, of which this may be a part.
+    whole: Transitions  # The user's log, of which this may be a part.
+    episodes: Array  # Each episode's number there.
+    explains: bool = True  # Whether intervals come with gaps, confounding and a cautious version.
+    cautious: dict[str, BoundPolicy] = field(default_factory=dict)  # Those versions, by their policy's name.
 
     def estimates(
         self, policies: Sequence[BoundPolicy], estimators: Mapping[str, Settings], size: int, is_alone: bool
@@ -82,8 +99,15 @@ class Estimation:
             if working := [k for k, policy in enumerate(group) if policy.name not in failures]:
                 # Only training is done at reduced precision, whatever the caller has set.
                 with matmul_precision(False):
-                    found = self._of_group(Problem(self.log, group, choices, run).only(working), estimators)
-                yield from found
+                    found, open_to_caution = self._of_group(
+                        Problem(self.log, group, choices, run).only(working), estimators
+                    )
+                    del choices
+                    cautious = self._within_support(open_to_caution, estimators)
+                yield from (
+                    replace(each, within_support=cautious.get((each.policy, each.estimator)))
+                    for each in found
+                )
 
     @cached_property
     def practice(self) -> Practice:
@@ -95,9 +119,8 @@ class Estimation:
         value, terms = log.returns(practice.value), log.reward_unit * practice.terms
         error = float(terms.norm()) * math.sqrt(episodes / (episodes - 1)) if episodes > 1 else math.nan
         worst, best = bounds(log, value, practice.support, self.return_range)
-        return Measured(
-            value, error, episodes, self._draws(terms), max(value - worst, 0), max(best - value, 0)
-        )
+        draws = sampling_draws(log, self.episodes, terms)
+        return Measured(value, error, episodes, draws, max(value - worst, 0), max(best - value, 0))
 
     def self_check(self) -> Estimate | None:
         """The log's own actions, evaluated like a policy's. Its interval is for the logged returns."""
@@ -117,28 +140,55 @@ class Estimation:
             seed=self.run.seed,
         )
 
-    def _of_group(self, problem: Problem, estimators: Mapping[str, Settings]) -> list[Estimate]:
+    def _within_support(
+        self, policies: Sequence[BoundPolicy], estimators: Mapping[str, Settings]
+    ) -> dict[tuple[str, str], Estimate]:
+        """The estimates of the cautious versions that ever defer, by policy and estimator."""
+        names, versions = {}, []
+        for policy in policies:
+            with suppress(InputError), seeded(0):  # Its own estimate stands, whatever else it fails on.
+                version = within_support(policy, self.whole)
+                if any(version.defers(rows).any() for _, rows in self.log.rows.chunks()):
+                    versions.append(bind_to(version, self.whole, f"{policy.name} (within support)"))
+                    self.cautious[policy.name], names[versions[-1].name] = versions[-1], policy.name
+        if not versions:
+            return {}
+        run = replace(self.run, policies=list(names))
+        choices, failures = Choices.ask(self.log, versions, run)
+        working = [k for k, each in enumerate(versions) if each.name not in failures]
+        problem = Problem(self.log, versions, choices, run)
+        found = self._of_group(problem.only(working), estimators, saves=False)[0] if working else []
+        return {
+            (names[each.policy], each.estimator): replace(each, policy=names[each.policy]) for each in found
+        }
+
+    def _of_group(
+        self, problem: Problem, estimators: Mapping[str, Settings], saves: bool = True
+    ) -> tuple[list[Estimate], list[BoundPolicy]]:
+        """Also gives the policies that call for a cautious version."""
         fits, seconds, assessed = {}, {}, {}
         for name, settings in estimators.items():
             began, own = time.perf_counter(), replace(problem, run=replace(problem.run, estimator=name))
             fits[name] = catalog.fit(settings, own)
             seconds[name] = (time.perf_counter() - began) / len(problem.policies)
-            save_networks(own, fits[name])
+            if saves:
+                save_networks(own, fits[name])
             assessed[name] = self._assessments(own, settings, fits[name])
         found = []
         lenders = self._lenders(problem, fits, assessed) if self.intervals else {}
+        differing = {k: disagreement(problem.only([k])) for k in lenders if self.explains}
         for name in estimators:
             for k, (policy, fit) in enumerate(zip(problem.run.policies, fits[name], strict=True)):
                 estimate = replace(self._estimate(policy, name, fit), seconds=seconds[name])
                 if self.intervals and not fit.failure:
-                    borrowed = lenders[k].around(fit.value) if k in lenders else None
-                    estimate = self._with_interval(estimate, assessed[name].get(k, borrowed))
-                found.append(estimate)
-        return found
+                    estimate = self._with_interval(estimate, assessed[name].get(k), lenders.get(k))
+                found.append(replace(estimate, disagreement=differing.get(k, math.nan)))
+        with_gaps = {k for own in (lenders, *assessed.values()) for k, each in own.items() if each.gaps}
+        # With continuous actions, nearly every policy has some gap, and training again would double a run.
+        is_cheap = {k: self.log.is_discrete or lenders[k].is_closed_form for k in sorted(with_gaps)}
+        return found, [problem.policies[k] for k in is_cheap if is_cheap[k]]
 
-    def _assessments(
-        self, problem: Problem, settings: Settings, fits: Sequence[Fit]
-    ) -> dict[int, Assessment]:
+    def _assessments(self, problem: Problem, settings: Settings, fits: Sequence[Fit]) -> dict[int, _Judged]:
         """Of the fits that have evidence of their own."""
 
         def refit(stopped: Problem) -> Fit:
@@ -147,9 +197,15 @@ class Estimation:
 
         found = {}
         for k, fit in enumerate(fits if self.intervals else ()):
-            if fit.evidence is not None and not fit.failure:
-                found[k] = assess(
-                    problem.only([k]), fit, refit, self.practice, self.starts, self.return_range
+            if (evidence := fit.evidence) is not None and not fit.failure:
+                own = problem.only([k])
+                judged = assess(own, fit, refit, self.practice, self.starts, self.return_range)
+                room = judged.value - self.return_range[0], self.return_range[1] - judged.value
+                found[k] = _Judged(
+                    judged,
+                    [Gap(*each) for each in gaps(own, evidence, judged.support)] if self.explains else [],
+                    confounding(own, evidence, room) if self.explains else {},
+                    evidence.onward is not None,
                 )
             self.run.progress("Assessing", k + 1, len(fits))
         return found
@@ -158,8 +214,8 @@ class Estimation:
         self,
         problem: Problem,
         fits: Mapping[str, Sequence[Fit]],
-        assessed: Mapping[str, Mapping[int, Assessment]],
-    ) -> dict[int, Assessment]:
+        assessed: Mapping[str, Mapping[int, _Judged]],
+    ) -> dict[int, _Judged]:
         """The assessment of each policy that fits without evidence borrow: the first, or the default's."""
         lenders = {k: each for own in reversed(list(assessed.values())) for k, each in own.items()}
         finished = {k for own in fits.values() for k, fit in enumerate(own) if not fit.failure}
@@ -182,10 +238,11 @@ class Estimation:
         estimate = replace(estimate, curves=curves, diagnostics=fit.diagnostics, weight_histogram=weights)
         return replace(estimate, verdict="unsupported", reasons=[fit.failure]) if fit.failure else estimate
 
-    def _with_interval(self, estimate: Estimate, found: Assessment | None) -> Estimate:
-        if found is None:
+    def _with_interval(self, estimate: Estimate, own: _Judged | None, lent: _Judged | None) -> Estimate:
+        if (judged := own or lent) is None:
             (low, high), reason = self.return_range, "The minimax game that measures its error diverged."
             return replace(estimate, low=low, high=high, verdict="unsupported", reasons=[reason])
+        found = judged.assessment if own else judged.assessment.around(estimate.value)
         (low, high), (below, above), (verdict, reasons) = found.interval, found.unknown, found.verdict()
         return replace(
             estimate,
@@ -195,23 +252,11 @@ class Estimation:
             verdict=verdict,
             reasons=reasons,
             margins={"sampling": found.sampling, "fitting": found.fitting, "coverage": max(below, above)},
-            sampling_draws=self._draws(found.terms),
+            sampling_draws=sampling_draws(self.log, self.episodes, found.terms),
             diagnostics=found.diagnostics | estimate.diagnostics,
             escape_chance=found.support.escape_chance,
             unknown_below=below,
             unknown_above=above,
+            gaps=judged.gaps,
+            confounding=judged.confounding,
         )
-
-    def _draws(self, terms: Tensor) -> list[float]:
-        """An episode has the same multipliers in every estimate, which pairs errors in a difference."""
-        log = self.log
-        first = (log.block.diff(prepend=log.block[:1] - 1) > 0).nonzero()[:, 0].cpu().numpy()
-        names = torch.tensor(self.episodes[log.data.episode[first]] + log.data.step[first] * 2053)
-        names = torch.cat([names, -1 - torch.arange(len(terms) - len(names))])
-        draws: list[float] = (_multipliers() @ (names % _BUCKETS).bincount(terms, _BUCKETS)).tolist()
-        return draws
-
-
-@cache
-def _multipliers() -> Tensor:
-    return torch.randn(SAMPLING_DRAWS, _BUCKETS, generator=generator("multipliers"), dtype=torch.float64)

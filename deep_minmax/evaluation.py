@@ -3,9 +3,8 @@
 import hashlib
 import math
 import platform
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 from deep_minmax import __version__
+from deep_minmax.assessment.subgroups import subgroups
 from deep_minmax.core import defaults
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.hardware import choose_device, torch_defaults
@@ -31,18 +31,18 @@ from deep_minmax.estimators.catalog import Estimators, check_log, code_fingerpri
 from deep_minmax.estimators.settings import PRESETS
 from deep_minmax.learning.log import Log, range_of_returns
 from deep_minmax.learning.run import Run
-from deep_minmax.policies.bound import BoundPolicy, bind_to
+from deep_minmax.parts import on_unseen_episodes
+from deep_minmax.policies.bound import bind_to
 from deep_minmax.policies.cloning import clone_logging_policy
-from deep_minmax.policies.greedy import GreedyPolicy
 from deep_minmax.policies.load import load_policies
 from deep_minmax.results.ranking import interval_held, number
 from deep_minmax.results.result import Estimate, Measured, Result
 from deep_minmax.runs import inputs
 from deep_minmax.runs.folders import RunFolder, checkpoint_folder
 from deep_minmax.runs.identity import Identity
-from deep_minmax.simulation.environments import EnvSource, reset_rows, simulator_for
-from deep_minmax.simulation.replay import disagreement
-from deep_minmax.simulation.rollouts import CannotStartThere, checked_starts, rollout, steps_needed
+from deep_minmax.simulation.comparison import roll_out_all
+from deep_minmax.simulation.environments import EnvSource, reset_rows, simulator_for, step_limit
+from deep_minmax.simulation.rollouts import checked_starts, steps_needed
 
 ENV_STARTS = 2000
 CLONE = "the cloned logging policy"
@@ -61,6 +61,7 @@ def evaluate(
     starts: Any = defaults.STARTS,
     horizon: int | None = None,
     return_range: Sequence[float] | None = None,
+    by: str | None = None,
     intervals: bool = True,
     self_check: bool = False,
     device: str | torch.device = defaults.DEVICE,
@@ -82,6 +83,8 @@ def evaluate(
         horizon: the number of steps that count. By default all do.
         return_range: the lowest and highest return from any state. It bounds what follows where a policy
             leaves the log. By default it comes from the logged rewards.
+        by: a column of the log. Each lift is also given for the episodes that start with each of its labels,
+            or in each of its quartiles.
         intervals: False gives values alone, sooner.
         self_check: also evaluate a clone of the logging policy, against the log's own returns.
         reduced_precision: train with TF32 or bfloat16 matmuls where the hardware has them.
@@ -102,10 +105,13 @@ def evaluate(
             "log.columns.episode=Stay."
         )
     summary = summarize(data)
-    bound = [_bound(data, policy, name) for name, policy in load_policies(policies, data=data).items()]
+    bound = [bind_to(policy, data, name) for name, policy in load_policies(policies, data=data).items()]
     notes = [note for policy in bound for note in policy.notes]
 
     kind, simulator = starts if isinstance(starts, str) else "given", None
+    if by is not None and kind != "log":
+        raise InputError('by compares the log\'s own episodes. Leave it out, or give starts="log".')
+    groups = {} if by is None else subgroups(data, by)
     if rollouts or env is not None or kind == "env":
         try:
             simulator = simulator_for(data, env)
@@ -127,11 +133,12 @@ def evaluate(
         "seed": seed,
         "starts": kind,
         "return_range": None if return_range is None else list(possible),
+        "by": by,
         "intervals": intervals,
         "self_check": self_check,
     }
     config["estimators"] = {name: asdict(settings) for name, settings in chosen.items()}
-    trained = bound + ([_bound(data, clone_logging_policy(data, seed, gamma), CLONE)] if self_check else [])
+    trained = bound + ([bind_to(clone_logging_policy(data, seed, gamma), data, CLONE)] if self_check else [])
     if isinstance(checkpoints, RunFolder):
         identity = checkpoints.identity
     else:
@@ -146,15 +153,9 @@ def evaluate(
     with checkpoint_folder(checkpoints, identity) as folder:
         size = folder.remembered("group_size", group_size(log, where)) if folder else group_size(log, where)
         run = Run(seed, where, reduced_precision, folder.claim_checkpoint if folder else None, observers)
-        estimation = Estimation(
-            log, _with_cache(run, cache, identity, log), kind, possible, intervals, np.arange(data.n_episodes)
-        )
-        estimates = []
-        for part, group in _by_unseen_episodes(estimation, trained, notes):
-            if part is None:
-                estimates += [_without_episodes(each.name, name, seed) for each in group for name in chosen]
-            else:
-                estimates += part.estimates(group, chosen, size, is_alone=len(trained) == 1)
+        run = _with_cache(run, cache, identity, log)
+        estimation = Estimation(log, run, kind, possible, intervals, data, np.arange(data.n_episodes))
+        estimates = on_unseen_episodes(estimation, trained, chosen, size, groups, notes)
         names = [policy.name for policy in trained]
         estimates.sort(key=lambda each: (list(chosen).index(each.estimator), names.index(each.policy)))
         # The log's returns are from its own starts, so they say nothing about others.
@@ -163,12 +164,10 @@ def evaluate(
             estimation.self_check(),
         )
         notes += folder.notes if folder else []
-    del log, estimation, part
+    del log, estimation
 
     measured: dict[str, Measured] = {}
     if rollouts and simulator is not None:
-        with _noting("Replaying the log in the simulator failed.", notes):
-            notes += filter(None, [disagreement(data, simulator)])
         begin = {"starts": first, "reset_seeds": data.origin.episode_seeds if kind == "log" else None}
         options = {
             "gamma": gamma,
@@ -177,7 +176,7 @@ def evaluate(
             "seed": seed,
             "observers": observers,
         }
-        measured = _roll_out(simulator, bound, options, {} if kind == "env" else begin, kind, notes)
+        measured = roll_out_all(data, simulator, bound, options, {} if kind == "env" else begin, kind, notes)
     check = next((each for each in estimates if self_check and each.policy == CLONE), None)
     config |= {"rollouts": int(rollouts), "device": str(where), "reduced_precision": reduced_precision}
     return Result(
@@ -188,16 +187,12 @@ def evaluate(
         logging_policy=logged,
         self_check=check or own_actions,
         return_range=possible,
-        reference_scores=data.origin.reference_scores,
+        reference_scores=_reference_scores(data, env, horizon),
         log=summary,
         notes=notes + _self_check_notes(check, logged),
         config=config | {"inputs": identity.inputs},
         versions=_versions(),
     )
-
-
-def _bound(data: Transitions, policy: Any, name: str) -> BoundPolicy:
-    return bind_to(policy, data, name)
 
 
 def _checked_range(given: Any) -> tuple[float, float] | None:
@@ -210,6 +205,14 @@ def _checked_range(given: Any) -> tuple[float, float] | None:
     raise InputError(f"return_range is {given!r}. Give the lowest and the highest return, as in [0,1].")
 
 
+def _reference_scores(
+    data: Transitions, env: EnvSource | None, horizon: int | None
+) -> tuple[float, float] | None:
+    """They are returns of whole episodes, so they say nothing of another horizon."""
+    scores = data.origin.reference_scores
+    return scores if scores and step_limit(data, env) in (None, horizon) else None
+
+
 def _with_cache(run: Run, cache: str | Path | None, identity: Identity, log: Log) -> Run:
     """What is fitted per log depends on nothing but these, so no other run's models can be taken for it."""
     if cache is None:
@@ -218,45 +221,6 @@ def _with_cache(run: Run, cache: str | Path | None, identity: Identity, log: Log
     settings = __version__, log.gamma, log.horizon, starts, run.seed, run.reduced_precision
     folder = Path(cache).expanduser() / identity.log_key / digest(repr(settings))
     return replace(run, cache=folder.joinpath)
-
-
-def _by_unseen_episodes(
-    whole: Estimation, policies: Sequence[BoundPolicy], notes: list[str]
-) -> Iterator[tuple[Estimation | None, list[BoundPolicy]]]:
-    """Policies by the part of the log that they weren't fitted to, which is None if there is none."""
-    data, groups = whole.log.data, defaultdict(list)
-    for policy in policies:
-        unseen, source = np.ones(data.n_episodes, bool), policy.source.policy
-        if isinstance(source, GreedyPolicy) and source.training_episodes is None:
-            notes.append(
-                f"The file of {policy.name} doesn't say which episodes it was fitted to. If they are in this "
-                "log, its estimate is too high: train it again."
-            )
-        elif isinstance(source, GreedyPolicy) and source.training_episodes is not None:
-            unseen = source.training_episodes.unseen(data)
-        if 0 < unseen.sum() < len(unseen):
-            notes.append(
-                f"{policy.name} was fitted to this log, so its other {unseen.sum():,} episodes judge it."
-            )
-        groups[unseen.tobytes()].append(policy)
-    for key, group in groups.items():
-        unseen, log = np.frombuffer(key, bool), whole.log
-        if unseen.all() or not unseen.any():
-            yield whole if unseen.any() else None, group
-            continue
-        part = data.select(unseen)
-        starts = part.starts if whole.starts == "log" else log.start_rows
-        own = Log.build(part, starts, log.gamma, log.horizon, log.storage, whole.run.seed)
-        run = replace(whole.run, scope=hashlib.sha256(key).hexdigest())
-        yield replace(whole, log=own, run=run, episodes=unseen.nonzero()[0]), group
-
-
-def _without_episodes(policy: str, estimator: str, seed: int) -> Estimate:
-    reason = (
-        "It was fitted to every episode of this log, and on those its own noise would pass for a gain. "
-        "Evaluate it on another log, or train it again with fqi.held_out above 0."
-    )
-    return Estimate(policy, estimator, verdict="unsupported", reasons=[reason], failure=reason, seed=seed)
 
 
 def start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed: int) -> Array:
@@ -269,40 +233,6 @@ def start_rows(data: Transitions, starts: Any, simulator: EnvSource | None, seed
     if not len(data.starts):
         raise InputError('The log has no episode starts. Give starts="env", or observations.')
     return data.starts
-
-
-def _roll_out(
-    simulator: EnvSource,
-    policies: Sequence[BoundPolicy],
-    options: Mapping[str, Any],
-    begin: Mapping[str, Any],
-    kind: str,
-    notes: list[str],
-) -> dict[str, Measured]:
-    measured = {}
-    for policy in policies:
-        with _noting(f"The rollouts of {policy.name} failed.", notes):
-            try:
-                measured[policy.name] = rollout(simulator, policy, **options, **begin)
-            except CannotStartThere as error:
-                if kind != "log":
-                    notes.append(f"There are no rollouts to compare with. {error}")
-                    break
-                notes.append(
-                    "The simulator can't be put in the log's starts, so rollouts begin at its own resets."
-                )
-                begin = {}
-                measured[policy.name] = rollout(simulator, policy, **options)
-    return measured
-
-
-@contextmanager
-def _noting(failure: str, notes: list[str]) -> Iterator[None]:
-    """Whatever a simulator raises becomes a note: the estimates are worth keeping without it."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        notes.append(f"{failure} {error if isinstance(error, InputError) else repr(error)}")
 
 
 def _self_check_notes(check: Estimate | None, logged: Measured | None) -> list[str]:

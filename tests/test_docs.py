@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # Pages whose examples don't run in an empty folder.
-EXPECTED_FAILURES = ["README.md", "docs/tutorial.md"]
+EXPECTED_FAILURES = ["README.md"]
 
 
 def examples(page):

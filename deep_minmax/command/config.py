@@ -61,6 +61,7 @@ class Config:
     encoder: str | None = None
     rollouts: Episodes = defaults.ROLLOUT_EPISODES
     return_range: tuple[float, float] | None = None
+    by: str | None = None
     intervals: bool = True
     self_check: bool = False
     seed: Seed = 0

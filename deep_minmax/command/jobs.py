@@ -56,6 +56,7 @@ def evaluate(config: Config) -> int | None:
                     horizon=horizon,
                     intervals=config.intervals,
                     return_range=config.return_range,
+                    by=config.by,
                     self_check=config.self_check,
                     cache=config.cache,
                     device=config.device,

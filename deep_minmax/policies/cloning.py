@@ -47,7 +47,11 @@ class Clone:
             ]
 
     def __call__(self, obs: Any) -> Distribution:
-        state, scales = self.units.states(self.units.rows(obs)), self.units.scales
+        return self.at(self.units.states(self.units.rows(obs)))
+
+    def at(self, state: Tensor) -> Distribution:
+        """In scaled states."""
+        scales = self.units.scales
         outputs = self.network(state.expand(len(self.network.weights[0]), -1, -1))
         if not self.bounds:
             return Categorical(outputs.softmax(-1).mean(0), validate_args=False)

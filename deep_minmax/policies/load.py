@@ -95,8 +95,14 @@ def load_policy(source: Any, *, data: Transitions | None = None, **options: Any)
     is_from_script = isinstance(source, str) and ".py:" in source  # The wrapper makes it picklable.
     if settings.noise or settings.clip or take_mode or is_from_script:
         space = None if data is None else data.action_space
-        return Adjusted(policy, float(settings.noise), space, settings.clip, take_mode)
-    return policy
+        policy = Adjusted(policy, float(settings.noise), space, settings.clip, take_mode)
+    if not settings.within_support:
+        return policy
+    if data is None:
+        raise InputError(f"{label} needs its log for within_support. Give the log as data= or dataset=.")
+    from deep_minmax.policies.cautious import within_support  # It loads policies itself.
+
+    return within_support(policy, data)
 
 
 def _is_in_the_log(source: Any) -> bool:

@@ -29,6 +29,8 @@ class PolicyOptions:
     inputs: str = "tensor"
     # The action that each of the numbers 0, 1, ... stands for, where a model or an array has no labels.
     labels: list[Any] | None = None
+    # Follow current practice wherever the log can't vouch for the policy. It needs the log.
+    within_support: bool = False
 
     def __post_init__(self) -> None:
         check_noise(self.noise)
@@ -36,7 +38,7 @@ class PolicyOptions:
             raise InputError(f"The policy option inputs is {self.inputs!r}. Give tensor or frame.")
         if isinstance(self.labels, str):
             raise InputError(f"The policy option labels is {self.labels!r}. Give a list, as in [wait,drug].")
-        for name in ("deterministic", "clip", "trust_code"):
+        for name in ("deterministic", "clip", "trust_code", "within_support"):
             if getattr(self, name) not in (True, False, None):
                 raise InputError(f"The policy option {name} is {getattr(self, name)!r}. Give true or false.")
 

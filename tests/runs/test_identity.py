@@ -120,7 +120,7 @@ def test_a_failing_simulator_costs_no_estimate(finite, monkeypatch, failing, fai
     def fail(*_, **__):
         raise failure("no licence")
 
-    monkeypatch.setattr(f"deep_minmax.evaluation.{failing}", fail)
+    monkeypatch.setattr(f"deep_minmax.simulation.comparison.{failing}", fail)
     options = {"gamma": 0.5, "estimators": "linear", "intervals": False, "rollouts": 2}
     result = dm.evaluate(finite.log, finite.policies["first"], env=finite.mdp.env(3), **options)
     assert result.estimate().value == pytest.approx(finite.truths(0.5)[0], abs=0.2)
