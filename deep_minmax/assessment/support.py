@@ -1,5 +1,6 @@
 """The chance that a policy leaves what the log covers, and its value if the worst then follows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from deep_minmax.fitting.linear import solve_closed_form
 from deep_minmax.fitting.paths import Paths
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.sampling import thin
+from deep_minmax.policies.cautious import USUAL
 
 Refit = Callable[[Problem], Fit]
 
@@ -74,7 +76,15 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
         )
 
     some, mass = thin(visits, SCORED_ROWS, "visited", problem.run.seed)
-    tail = detectors.actions.seen_by(surprise(some), mass[:, None] * choices.chances(some))
+    tail, logged = detectors.actions, log.state[detectors.rows]
+    if (
+        log.is_discrete
+        and not tail.seen_by(surprise(logged), choices.chances(logged) / len(logged)).shares[0]
+    ):
+        # In the log's own states it has no gap, so a usual action in the tail only shows where it goes.
+        least = math.log(log.action.shape[1] / USUAL)
+        tail = replace(tail, thresholds=(max(tail.thresholds[0], least), tail.thresholds[1]))
+    tail = tail.seen_by(surprise(some), mass[:, None] * choices.chances(some))
     new, cut = torch.zeros_like(visits), log.next_state[log.cut]
     new[cut] = detectors.drifted(log.states[cut], log.state_fold[cut])
     new[log.starts] = detectors.strange_starts(log)
