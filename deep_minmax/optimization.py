@@ -41,6 +41,11 @@ def fitted_q_iteration(
         raise InputError(f"Can't save the policy as {out}. Name a .safetensors file that doesn't exist yet.")
     data = load_dataset(data)
     data.check_action_units()
+    if data.one_step and gamma:
+        raise InputError(
+            "This log has no episodes: no ids, ends or next observations. If each row is a decision of its "
+            "own, give gamma=0. Otherwise name the columns that tell episodes apart, in log.columns."
+        )
     if data.encoder is not None:
         raise InputError("A saved policy can't hold an encoder. Give a log of encoded observations.")
     chosen = {"gamma": float(gamma), "seed": int(seed), "fqi": asdict(settings)}

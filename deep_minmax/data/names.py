@@ -30,8 +30,7 @@ _USUAL = {
     "step": "step steps step_id step_index step_number timestep timesteps time_step t transition_number "
     "sequence_number frame_index",
     "probability": "action_probabilities action_probability action_probs action_prob "
-    "infos_action_probability all_action_probabilities propensity propensity_score pscore "
-    "probability prob",
+    "infos_action_probability all_action_probabilities propensity pscore probability prob",
     "log_probability": "infos_action_log_probs action_log_probs action_log_prob action_logp log_probs "
     "log_prob logprob logp",
     "next_observation": " ".join(

@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from deep_minmax import fitted_q_iteration
 from deep_minmax.core.errors import InputError
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.summary import summarize
@@ -239,6 +240,10 @@ def test_one_decision_a_row():
     assert data.terminated.all()
     assert data.episode.tolist() == [0, 1, 2, 3]
     assert data.action_probability.tolist() == arrays["pscore"]
+    treated = {"propensity_score" if name == "pscore" else name: values for name, values in arrays.items()}
+    assert load_dataset(treated).action_probability is None  # It may be the chance of action 1 on every row.
+    with pytest.raises(InputError, match=r"no episodes.*gamma=0"):
+        fitted_q_iteration(arrays, "unused.safetensors")
     trajectory = load_dataset(arrays, done="time_limit")
     assert (trajectory.one_step, trajectory.n_episodes, len(trajectory)) == (False, 1, 3)
     with pytest.raises(InputError, match="actions hold NaN"):
