@@ -48,20 +48,18 @@ def main() -> None:
     parser.add_argument("--workers", nargs="*", type=int, default=[1], help="to time beside the default")
     args = parser.parse_args()
     torch.set_num_threads(1)  # The plain loop's best setting.
-    print("| Environment | Method | Seconds | Speed-up | Value |\n| --- | --- | --- | --- | --- |")
+    print("| Environment | Method | Seconds | CPU seconds of this process | Value |\n" + "| --- " * 5 + "|")
     for env in args.envs:
-        policy, began = make_policy(env), time.perf_counter()
-        value = plain_loop(env, policy, args.episodes)
-        plain = time.perf_counter() - began
-        print(f"| {env} | plain loop | {plain:.1f} | 1.0 | {value:.2f} |", flush=True)
-        for workers in [*args.workers, None]:
-            began = time.perf_counter()
-            value = rollout(env, policy, episodes=args.episodes, workers=workers).value
-            seconds = time.perf_counter() - began
-            print(
-                f"| {env} | workers={workers} | {seconds:.1f} | {plain / seconds:.1f} | {value:.2f} |",
-                flush=True,
-            )
+        policy = make_policy(env)
+        for workers in ["plain loop", *args.workers, None]:
+            began, cpu = time.perf_counter(), time.process_time()
+            if workers == "plain loop":
+                method, value = workers, plain_loop(env, policy, args.episodes)
+            else:
+                method = f"workers={workers}"
+                value = rollout(env, policy, episodes=args.episodes, workers=workers).value
+            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+            print(f"| {env} | {method} | {seconds:.1f} | {cpu:.1f} | {value:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
