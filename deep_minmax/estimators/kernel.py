@@ -26,8 +26,10 @@ def fit(settings: Kernel, problem: Problem) -> list[Fit]:
     median = torch.cdist(sample, sample).flatten(1).median(-1).values.clamp(min=0.1)
     bandwidth = settings.bandwidth * median[:, None, None]
 
-    def loss(batch: Batch, _: int) -> Tensor:
-        return kernel_loss(batch.pair / bandwidth, residual_of(critics.network, critics.network, batch))
+    target = critics.network.frozen_copy()
 
-    curves = critics.train({"critic": critics.player(settings.learning_rate)}, loss)
+    def loss(batch: Batch, _: int) -> Tensor:
+        return kernel_loss(batch.pair / bandwidth, residual_of(critics.network, target, batch))
+
+    curves = critics.train({"critic": critics.preconditioned_player(settings.learning_rate, target)}, loss)
     return fits_from(problem, critics.values(), curves)

@@ -1,83 +1,111 @@
 """The weight side of the game: minimax weight learning and DICE, as presets of one Lagrangian.
 
-    max over w ≥ 0, min over Q of   (1−γ)·Q(s₀, π(s₀)) − ℓ̂(w, Q) + α_Q·Q²/2 − α_w·w²/2
+    max over w, min over Q of   (1−γ)·Q(s₀, π(s₀)) − ℓ̂(w, Q) + α_Q·Q²/2 − α_w·w²/2
 
-The critic enforces the flow equation, so w tends to d^π/ρ whatever the penalties.
-The value is the mean of w·r.
+The critic enforces the flow equation, so w tends to d^π/ρ. The value is the mean of w·r.
+
+That holds only if the critics include Q^π, so they are the linear functions of a fitted critic's last hidden
+layer. The inner minimum then has a closed form, and Gauss-Newton steps find the outer maximum.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from deep_minmax.core.hardware import chunk_rows
+from deep_minmax.estimators import fqe
 from deep_minmax.estimators.settings import Lagrangian
-from deep_minmax.fitting.critics import Critics, fits_from
+from deep_minmax.fitting.critics import at_starts, expected_inputs, fits_from
 from deep_minmax.fitting.fit import Fit
 from deep_minmax.fitting.problem import Problem
-from deep_minmax.fitting.ratio import check_infinite_horizon, on_rows
-from deep_minmax.learning.loop import ROUND, Learner, by_step
-from deep_minmax.learning.networks import LogRatio
-from deep_minmax.learning.objectives import bellman_residual, damping, effective_share, flow_sum, lagrangian
-from deep_minmax.learning.optimizers import Player
+from deep_minmax.fitting.ratio import check_infinite_horizon, occupancy_ratios
+from deep_minmax.learning.exact import regularized
+from deep_minmax.learning.networks import Critic, envelope
+from deep_minmax.learning.objectives import flow_sum
+from deep_minmax.learning.sampling import thin, uniforms
 
-STARTS = 32  # In each batch.
-WEIGHT_PACE = 0.3  # Of the critic's learning rate: the inner player must be the faster one.
-CRITIC_SCALE = 0.3  # Small, so that the critic's jitter does not drown the imbalance that it measures.
-# The players circle the saddle point, so w is averaged over about the last fifth of training.
-AVERAGING = 5
+MOST_ROWS = 2**17
+RATIO_SHARE, RATIO_BOUND = 0.8, 100.0  # Of the envelope m, which is the first guess at w.
+# The least penalty on either player, in units of the curvature of the slowest mode: 1/(effective horizon)².
+RIDGE = 1e-3
+NEWTON_STEPS, HALVINGS = 10, 12
 check = check_infinite_horizon
 
 
-class _Rows(NamedTuple):
-    pair: Tensor
-    next_pair: Tensor
+@dataclass(frozen=True)
+class Flow:
+    """One policy's flow equation on a critic's features φ, which are whitened under the envelope."""
+
+    mass: Tensor  # [n]: each row's share of the envelope.
+    features: Tensor  # [n, F] φ(s, a).
+    differences: Tensor  # [n, F] φ(s, a) − γ·φ(s′, π(s′)).
+    start: Tensor  # [F] φ(s₀, π(s₀)).
+    theta: Tensor  # [F]: the critic itself is φᵀθ.
     reward: Tensor
     discount: Tensor
-    start: Tensor
+    effective_horizon: float
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, problem: Problem, critics: Critic, k: int) -> Self:
+        log, device, key = problem.log, problem.run.device, ("flow", problem.run.seed)
+        critic, offset = critics.members(slice(k, k + 1)), problem.offsets()[k : k + 1]
+        m = envelope(occupancy_ratios(problem)[k].values, log.base_density, RATIO_SHARE, RATIO_BOUND)
+        rows, mass = thin(m.nan_to_num(1), MOST_ROWS, *key)
+        uniform = uniforms((len(log),), problem.storage, *key)
+        mass, (reward, discount), now, onward = mass.to(device), problem.outcome(rows, offset, None), [], []
+        for part in rows.split(chunk_rows(device)):
+            listed = expected_inputs(problem, log.next_state[part][None], offset, uniform[part], None, 1)
+            onward.append(torch.stack([critic.basis(x)[0] * chance.T for x, chance in listed]).sum(0))
+            now.append(critic.basis(problem.logged_inputs(part[None], offset))[0])
+        features = torch.cat(now)
+        differences = features - discount[:, None] * torch.cat(onward)
+        start = torch.cat(list(at_starts(problem, offset, critic.basis)), 1)[0].mean(0)
+        gram = torch.stack([x.T @ x for x in (mass.sqrt()[:, None] * features).double().split(2**14)]).sum(0)
+        root = torch.linalg.cholesky_ex(regularized(gram), upper=True)[0]
+        whitening = torch.linalg.inv_ex(root)[0].float()
+        whitened = features @ whitening, differences @ whitening, start @ whitening
+        theta = (root @ critic.last_layer()[0].double()).float()
+        return cls(mass, *whitened, theta, reward, discount, log.effective_horizon)
+
+
+def best_weights(flow: Flow, settings: Lagrangian) -> Tensor:
+    """w·ρ on the flow's rows, with w = m·exp(φᵀβ), or m·(1 + φᵀβ) where it may be negative.
+
+    The best critic is −imbalance/α_Q. That leaves ‖imbalance‖²/2 + α_Q·(α_w·w²/2 − w·r) to minimise.
+    """
+    ridge = RIDGE / flow.effective_horizon**2
+    alpha_q, alpha_w = settings.critic_penalty + ridge, settings.weight_penalty
+    features, mass, reward = flow.features, flow.mass, flow.reward * settings.use_reward
+
+    def at(beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """w/m, the imbalance, and the loss."""
+        tilt = (features @ beta).exp() if settings.nonnegative else 1 + features @ beta
+        imbalance = flow.start / flow.effective_horizon - (mass * tilt) @ flow.differences
+        penalties = alpha_q * mass @ (tilt * (alpha_w * tilt / 2 - reward)) + ridge * beta @ beta / 2
+        return tilt, imbalance, imbalance @ imbalance / 2 + penalties
+
+    beta, identity = torch.zeros_like(flow.start), torch.eye(len(flow.start), device=mass.device)
+    tilt, imbalance, loss = at(beta)
+    for _ in range(NEWTON_STEPS if settings.nonnegative else 1):
+        slopes = tilt[:, None] * features  # Of w/m in β.
+        weighted = mass[:, None] * slopes
+        jacobian = (flow.differences.T @ weighted).double()
+        gain = alpha_q * (reward - alpha_w * tilt) @ weighted - ridge * beta
+        descent = imbalance.double() @ jacobian + gain
+        curvature = jacobian.T @ jacobian + alpha_q * alpha_w * slopes.T @ weighted + ridge * identity
+        step = torch.linalg.solve_ex(curvature, descent)[0].float()
+        trials = (beta + step / 2**halvings for halvings in range(HALVINGS))
+        if (better := next((each for each in trials if at(each)[2] < loss), None)) is None:
+            break
+        beta, (tilt, imbalance, loss) = better, at(better)
+    return mass * tilt
 
 
 def fit(settings: Lagrangian, problem: Problem) -> list[Fit]:
-    log, steps = problem.log, settings.steps or problem.log.default_steps
-    critics = Critics(problem, settings.width, steps, settings.batch)
-    critic, batches = critics.network, critics.batches()
-    critic.scale = CRITIC_SCALE
-    critic.biases[-1].data.zero_()
-    sizes = [problem.input_size, settings.width // 2 + 1, settings.width // 2 + 1, 1]
-    log_weight = LogRatio(critics.seeds("weight"), sizes).to(problem.run.device)
-
-    averaged = log_weight.frozen_copy()
-
-    def weight_of(batch: _Rows) -> Tensor:
-        # Scaled so that as much flow leaves as enters, which the game itself learns only slowly.
-        weight: Tensor = log_weight(batch.pair).exp()
-        return weight / (log.effective_horizon * weight * (1 - batch.discount)).mean(-1, keepdim=True)
-
-    def loss(batch: _Rows, _: int) -> Tensor:
-        weight, q, start_q = weight_of(batch), critic(batch.pair), critic(batch.start)
-        residual = bellman_residual(
-            q, batch.reward * settings.use_reward, batch.discount, critic(batch.next_pair)
-        )
-        for_critic = lagrangian(
-            start_q, weight.detach(), residual, log.effective_horizon
-        ) + settings.critic_penalty * damping(q)
-        for_weight = lagrangian(start_q.detach(), weight, residual.detach(), log.effective_horizon)
-        return for_critic - for_weight + settings.weight_penalty * damping(weight)
-
-    def readings(batch: _Rows) -> dict[str, Tensor]:
-        weight = weight_of(batch)
-        value = log.returns(0) + log.reward_unit * flow_sum(weight, batch.reward, batch.discount)
-        return {"value": value, "effective_sample_share": effective_share(weight)}
-
-    players = {
-        "critic": Player(critic, settings.learning_rate, momentum=0.0),
-        "weight": Player(
-            log_weight, WEIGHT_PACE * settings.learning_rate, 0.0, averaged, min(1, AVERAGING / steps)
-        ),
-    }
-    learner = Learner(
-        players, lambda i: _Rows(*batches(i), by_step(critics.some_starts(ROUND * STARTS, i))), loss, readings
-    )
-    curves = problem.run.train("weights", learner, steps)
-    weight = on_rows(problem, averaged, torch.arange(len(log), device=problem.storage)).exp()
-    return fits_from(problem, flow_sum(weight, log.reward, log.discount), curves)
+    critics, curves = fqe.train(settings, problem)
+    flows = (Flow.of(problem, critics.network, k) for k in range(len(problem.policies)))
+    values = [flow_sum(best_weights(flow, settings), flow.reward, flow.discount) for flow in flows]
+    return fits_from(problem, torch.stack(values), curves)

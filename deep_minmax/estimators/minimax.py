@@ -10,6 +10,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from deep_minmax.core.errors import InputError
+from deep_minmax.estimators import plain_game
 from deep_minmax.estimators.neural_game import NeuralGame, envelopes
 from deep_minmax.estimators.settings import Minimax
 from deep_minmax.fitting.capacity import beaten, network_is_closer
@@ -42,6 +43,8 @@ def play(settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts] = ())
 
 def fit(settings: Minimax, problem: Problem) -> list[Fit]:
     """Each policy is played in the first class of critics that the log bears out."""
+    if not settings.damped:
+        return plain_game.fit(settings, problem)
     fits: dict[int, Fit] = {}
     for attempt in (_on_a_table, _with_model_rollouts, _on_the_log):
         if waiting := [k for k in range(len(problem.policies)) if k not in fits]:

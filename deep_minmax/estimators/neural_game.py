@@ -65,13 +65,13 @@ class NeuralGame:
         self._sample = problem.logged_inputs(rows, self.critics.offset, remaining)
         self._sample_m = self.m[:, rows[0]].repeat_interleave(self.replicas, 0).to(problem.run.device)
 
-    def trained(self, loss: Callable[[Batch, int], Tensor]) -> Self:
+    def trained(self, loss: Callable[[Batch, int], Tensor], players: dict[str, Player] | None = None) -> Self:
         settings, critics = self.settings, self.critics
         batches = critics.batches(lambda k, replica: self.m[k] * ~self.held_out[replica])
         if self.imagined:
             batches = with_rollouts(batches, self.problem, self.rollouts, self.imagined, self.replicas)
         span = 1 + self.imagined / settings.batch * N_STEPS / 2
-        players = {
+        players = players or {
             "critic": critics.player(settings.learning_rate, self.target, span),
             "sign": Player(self.sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM),
         }

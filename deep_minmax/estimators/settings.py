@@ -54,7 +54,7 @@ class Minimax(CriticTraining):
     imagined_share: Share = 0.8  # Of each batch, where a learned model predicts held-out episodes closely.
     adversary: bool = True
     adversary_width: Count = 32
-    damped: bool = True  # Quadratic terms on both sides, and Q(s′) from a target network.
+    damped: bool = True  # The critic also minimises δ². Without that, it is the plain game.
     exact_solve: bool = True
     replicas: Count | None = None  # Critics averaged for each policy.
 
@@ -83,7 +83,8 @@ class Kernel(CriticTraining):
     """Minimax Q-learning against a Gaussian kernel's unit ball."""
 
     module = "kernel"
-    bandwidth: Positive = 0.5  # Times the median distance between inputs.
+    width: Count = 64
+    bandwidth: Positive = 0.25  # Times the median distance between inputs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +103,12 @@ class Lagrangian(CriticTraining):
     critic_penalty: NotNegative = 0.0
     weight_penalty: NotNegative = 1.0
     use_reward: bool = True
+    nonnegative: bool = True  # Signed weights can extrapolate, and are solved for in one step.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DoublyRobust(CriticTraining):
-    """FQE's value, corrected by its residuals under the learned ratio."""
+    """FQE's value, corrected by its residuals under DICE's weights."""
 
     module = "doubly_robust"
 
@@ -143,13 +145,19 @@ class FQI(Training):
 PRESETS: dict[str, Settings] = {
     "minimax": Minimax(),
     "minimax_plain": Minimax(
-        envelope_share=0.0, imagined_share=0.0, damped=False, exact_solve=False, policy_inputs=False
+        width=64,
+        adversary_width=64,
+        replicas=1,
+        envelope_share=0.0,
+        imagined_share=0.0,
+        damped=False,
+        exact_solve=False,
     ),
     "fqe": FQE(),
     "residual": Residual(),
     "kernel": Kernel(),
     "linear": Linear(),
-    "mwl": Lagrangian(critic_penalty=1.0, weight_penalty=0.0, use_reward=False),
+    "mwl": Lagrangian(critic_penalty=1.0, weight_penalty=0.0, use_reward=False, nonnegative=False),
     "dice": Lagrangian(),
     "doubly_robust": DoublyRobust(),
     "model": Model(),

@@ -1,7 +1,7 @@
 """What every estimator with a neural critic shares: its batches, its readings and its value."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from deep_minmax.learning.sampling import Order, uniforms
 BACKUPS_PER_STEP = 7  # Of the effective horizon. The first guess fades as exp(−this).
 _STARTS_IN_READINGS = 512
 _START_DRAWS = 4
+_STEPS_AT_GIVEN_RATE = 2500
 
 
 def new_critic(log: Log, seeds: list[int], inputs: int, width: int) -> Critic:
@@ -98,6 +99,13 @@ class Critics:
             target_rate=rate,
             decaying=list(self.network.weights)[:-1],
         )
+
+    def preconditioned_player(self, learning_rate: float, target: Critic) -> Player:
+        """For a critic that sees δ only through an adversary. It follows its target closely enough for twice
+        the backups. A short training needs a high rate to get there, and a long one gains from less noise.
+        """
+        rate = learning_rate * min((_STEPS_AT_GIVEN_RATE / self.steps) ** 0.75, 4)
+        return replace(self.player(rate, target, span=0.5), preconditioned=True)
 
     def batches(self, density: Callable[[int, int], Tensor] | None = None) -> Callable[[int], Batch]:
         """Rounds of batches, uniform or in proportion to `density`(policy, replica)."""

@@ -160,8 +160,11 @@ def best_candidate(critic: Critic, states: Tensor, actions: Tensor) -> tuple[Ten
 class Sign(Stack):
     """u = tanh(g), the adversary's part of w = m·u. Negating the last layer negates it."""
 
+    def logit(self, x: Tensor) -> Tensor:
+        return super().forward(x).squeeze(-1)
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).squeeze(-1).tanh()
+        return self.logit(x).tanh()
 
 
 class LogRatio(Stack):

@@ -24,12 +24,10 @@ def damping(values: Tensor) -> Tensor:
 def kernel_loss(x: Tensor, residual: Tensor) -> Tensor:
     """The square of max ℓ̂ over the unit ball of a Gaussian kernel's space. x is [K, B, D].
 
-    A row is never paired with itself, which would add its noise and bias the minimum.
+    Each row is paired with itself too, so random transitions bias it unless Q(s′) is held fixed.
     """
-    size = residual.shape[-1]
     kernel = torch.exp(-0.5 * torch.cdist(x, x).square().clamp(max=60))
-    kernel.diagonal(dim1=-2, dim2=-1).zero_()
-    return (residual[:, None] @ kernel @ residual[..., None]).flatten() / (size * max(size - 1, 1))
+    return (residual[:, None] @ kernel @ residual[..., None]).flatten() / residual.shape[-1] ** 2
 
 
 def flow_loss(

@@ -6,7 +6,6 @@ import torch
 from torch.distributions import Normal
 
 import deep_minmax as dm
-from deep_minmax.estimators.settings import PRESETS
 
 SMALL = dm.Minimax(steps=400, width=32)
 
@@ -70,16 +69,6 @@ def test_units_offsets_and_constant_columns_change_nothing(drift):
     other |= {"rewards": 1000 * drift["rewards"][:, None], "actions": 50 * drift["actions"]}
     clean = values(drift, constant(0.5), gamma=0.9)[0]
     assert values(other, constant(25.0), gamma=0.9) == pytest.approx([1000 * clean], rel=0.02)
-
-
-def test_the_plain_game_drives_its_weights_to_the_bound_and_no_further(finite):
-    plain = replace(PRESETS["minimax_plain"], steps=400, width=32, weight_bound=3.0)
-    estimate = dm.evaluate(
-        finite.log, finite.policies["first"], gamma=0, estimators=[plain], intervals=False
-    ).estimate()
-    assert estimate.estimator == "minimax_plain"
-    assert max(estimate.curves["share_at_bound"]) > 0.1
-    assert 2.9 < estimate.weight_histogram["edges"][-1] <= 3
 
 
 def test_a_run_that_diverges_reports_no_number(drift):

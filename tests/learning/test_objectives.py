@@ -34,9 +34,9 @@ def test_true_weights_turn_any_critics_loss_into_its_error(gamma):
     assert total == pytest.approx(mdp.value(policy, gamma))
 
 
-def test_kernel_loss_never_pairs_a_row_with_itself():
+def test_kernel_loss_is_the_mean_over_all_pairs_of_rows():
     x, residual = torch.tensor([[[0.0], [1.0]]]), torch.tensor([[2.0, -3.0]])
-    assert objectives.kernel_loss(x, residual) == pytest.approx(-6 * math.exp(-0.5))
+    assert objectives.kernel_loss(x, residual) == pytest.approx((4 + 9 - 12 * math.exp(-0.5)) / 4)
 
 
 def test_effective_share():
