@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +139,17 @@ def test_a_public_minari_log_evaluates(shared):
     result = dm.evaluate(data, lambda obs: torch.zeros(len(obs), 28), rollouts=5, **SMALL)
     assert math.isfinite(result.estimate().value)
     assert result.estimate().verdict == "unsupported"
+
+
+def test_reference_scores_are_kept_only_for_whole_episodes(finite):
+    spec = {"id": "Unregistered-v0", "max_episode_steps": 30}
+    log = replace(finite.log, origin=replace(finite.log.origin, env_spec=spec, reference_scores=(0, 9)))
+    for horizon, expected in ((30, (0, 9)), (10, None)):
+        result = dm.evaluate(log, finite.policies, gamma=1, horizon=horizon, intervals=False)
+        assert result.reference_scores == expected
+
+
+def test_a_cautious_version_is_judged_on_the_episodes_that_its_policy_never_saw(finite, tmp_path):
+    file = dm.fitted_q_iteration(finite.log, tmp_path / "q.safetensors", gamma=0.8, settings=dm.FQI(steps=20))
+    result = dm.evaluate(finite.log, dm.within_support(file, finite.log), gamma=0.8, intervals=False)
+    assert "was fitted to this log" in result.notes[0]

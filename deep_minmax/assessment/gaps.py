@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,15 @@ from deep_minmax.assessment.disagreement import ALIKE
 from deep_minmax.assessment.rules import Condition, Rule, Sample, Search, without
 from deep_minmax.assessment.support import Support, visited_states
 from deep_minmax.assessment.variables import Steps, Variable, chosen, observed, roundest
+from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.data.spaces import Array
 from deep_minmax.fitting.fit import Evidence
+from deep_minmax.fitting.linear import solve_linear
 from deep_minmax.fitting.paths import Paths
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.sampling import thin
+from deep_minmax.models.logging_policy import LoggingPolicy
 
 MOST_GAPS = 3
 LEAST_PART = 0.1  # Of the marked steps, for a rule to be worth stating.
@@ -82,7 +86,7 @@ def gaps(problem: Problem, evidence: Evidence, covered: Support) -> list[Finding
 
 def _on_the_log(problem: Problem, evidence: Evidence, off_log: Tensor) -> tuple[Steps, Array, Array]:
     """The policy's steps, each one's share of them all, and the part of that share that is marked."""
-    log, choices, visits = problem.log, problem.choices, visited_states(problem, evidence)
+    log, choices, visits = problem.log, problem.choices, _visits(problem, evidence, off_log)
     mass = visits[:, None] * choices.chances(torch.arange(len(visits), device=problem.storage))
     # Marked steps may be few, so they get half of the sample.
     emphasis = 1 + off_log / (mass * off_log).sum().clamp(min=1e-12)
@@ -99,6 +103,25 @@ def _on_the_log(problem: Problem, evidence: Evidence, off_log: Tensor) -> tuple[
     ]
     steps = Steps(np.concatenate(obs), np.arange(len(states)), _raw(log, action))
     return steps, share.cpu().numpy(), (share * off_log[state, option]).cpu().numpy()
+
+
+def _visits(problem: Problem, evidence: Evidence, off_log: Tensor) -> Tensor:
+    """Weights lose the steps that follow a gap, so these go on from it as current practice would.
+
+    A table's weights do that already.
+    """
+    log, choices = problem.log, problem.choices
+    if log.is_table or not log.discount.any() or not (log.is_discrete or evidence.onward is not None):
+        return visited_states(problem, evidence)
+    with seeded(derive_seed("gaps", problem.run.seed)):
+        usual = LoggingPolicy.of(log, problem.run).act(log.states, log.state_fold)
+    if log.is_discrete:
+        lost = choices.means * off_log
+        choices = replace(choices, means=choices.means - lost + lost.sum(-1, keepdim=True) * usual)
+    else:
+        draws = choices.draws.where(off_log[..., None] < 0.5, usual[:, None].to(choices.draws))
+        choices = replace(choices, means=draws.mean(1), draws=draws)
+    return visited_states(problem, solve_linear(replace(problem, choices=choices)).evidence or evidence)
 
 
 def _along(log: Log, paths: Paths, marks: Tensor) -> tuple[Steps, Array, Array]:

@@ -30,6 +30,16 @@ def test_a_gap_is_stated_in_the_columns_that_make_it(where, never, observed):
     assert gap.share == pytest.approx(never.mean(), abs=0.002)
 
 
+def test_the_steps_that_follow_a_gap_count_in_its_share():
+    frame = FRAME.assign(episode=FRAME.index // 10, Kidneys=FRAME.Kidneys[:300].to_numpy().repeat(10))
+    weak = frame.Kidneys == "weak"
+    drug = ~weak & (frame.Site == "north")
+    table = frame.assign(action=np.where(drug, "drug", "wait"), reward=1.0 * drug)
+    data = dm.load_dataset(table, columns={"observation": ["Kidneys", "Noise"]}, done="terminal")
+    [gap] = dm.evaluate(data, everyone, gamma=1, estimators=QUICK["estimators"]).estimate().gaps
+    assert gap.share == pytest.approx(weak.mean(), abs=0.03)
+
+
 def test_a_rare_choice_has_the_logs_own_share():
     frame = patients(8000)
     weak = (frame.Kidneys == "weak").to_numpy()

@@ -6,7 +6,7 @@ import pytest
 
 import deep_minmax as dm
 from deep_minmax import evaluation
-from tests import made_up
+from tests import made_up, wards
 
 
 def test_evaluate_gives_the_known_values_and_a_whole_folder(evaluate):
@@ -98,3 +98,18 @@ def test_the_d4rl_score_stops_at_the_environments_own_limit(command, evaluate):
         == 0
     )
     assert '"value": -200.0' in Path("r/rollouts.json").read_text()  # Each step costs 1.
+
+
+def test_a_cautious_version_and_its_subgroups(command):
+    frame = wards.patients(600)
+    drug = (frame.Kidneys != "weak") & (frame.Age % 2 == 0)
+    frame.assign(action=np.where(drug, "drug", "wait"), reward=1.0 * drug).to_csv("log.csv", index=False)
+    Path("rules.py").write_text("def everyone(rows):\n    return 'drug'\n")
+    done = command(
+        "dataset=log.csv log.columns.observation=[Kidneys] horizon=1 by=Site out=run",
+        *("policy=rules.py:everyone", "policy_options.inputs=frame", "policy_options.within_support=true"),
+    )
+    found = dm.Result.load("run").estimate()
+    assert found.value == pytest.approx((frame.Kidneys != "weak").mean(), abs=0.01)
+    assert [group.label for group in found.subgroups] == ["north", "south"]
+    assert "south" in done.out
