@@ -29,7 +29,10 @@ def check_the_tutorial(names):
     assert (decision.action, decision.policy, decision.within_support) == ("switch", "treat everyone", True)
     assert decision.lift.low < 0.75 - 0.59 < decision.lift.high
     assert result.estimate("treat everyone").verdict != "supported"
-    assert "Kidneys = weak" in Path("report.html").read_text(encoding="utf-8")
+    assert result.estimate("treat everyone").gaps[0].where == "Kidneys = weak"
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert "Kidneys = weak" in page
+    assert "The logging policy is the better choice" not in page
 
 
 @pytest.mark.parametrize("page", list(pages()))

@@ -25,7 +25,7 @@ from deep_minmax.models.logging_policy import LoggingPolicy
 
 MOST_GAPS = 3
 LEAST_PART = 0.1  # Of the marked steps, for a rule to be worth stating.
-RARER = 8  # The log must follow a rule this many times less often than the policy.
+RARER = 10  # The log must follow a rule this many times less often than the policy.
 CHANCE_ROWS = 2  # A rule that was searched for may lack this many logged rows by luck.
 MOST_COLUMNS = 512  # Wider observations are images, whose pixels mean nothing to a reader.
 # Of a logged step within a rule. The second moves each threshold to where the log falls silent.

@@ -68,7 +68,9 @@ def answer(result: Result) -> Answer:
         reasons += [*disagreement(chosen), *_harmed_groups(result, chosen)]
         reasons += sensitivity(result, chosen) or [UNCONFOUNDED]
     unsaid = [line for line in best.reasons[1:] if not any(line in reason for reason in reasons)]
-    choice = [f"{best.headline}.", *unsaid] if best.policy and len(estimates) > 1 else []
+    # Beside a cautious version that wins, the best of the rest is news only if it could win too.
+    is_moot = decision.within_support and best.policy is not None and result.lift(best.policy).high < 0
+    choice = [f"{best.headline}.", *unsaid] if best.policy and len(estimates) > 1 and not is_moot else []
     return Answer(decision.action, decision.headline, reasons, choice, gaps, policy, decision.within_support)
 
 
@@ -91,7 +93,7 @@ def findings(result: Result, estimate: Estimate) -> list[str]:
     lines = doubts(estimate)
     if estimate.failed:
         return lines
-    if estimate.escape_chance > 0:
+    if estimate.escape_chance > 0 and not any("chance of going where" in line for line in lines):
         lines.append(f"Its chance of leaving what the log covers is {percent(estimate.escape_chance)}.")
     if (cautious := estimate.within_support) and not cautious.failed:
         current = result.logging_policy
