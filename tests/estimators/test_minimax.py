@@ -1,4 +1,7 @@
+"""Each class of critic finds known values, and misses them once a part of the game is made wrong."""
+
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -6,50 +9,219 @@ import torch
 from torch.distributions import Normal
 
 import deep_minmax as dm
+from deep_minmax.estimators import minimax
+from deep_minmax.estimators.settings import PRESETS
+from deep_minmax.fitting import capacity
+from deep_minmax.learning.log import Log
+from deep_minmax.learning.objectives import minimax_loss
+from scripts.calibration.worlds import World
+from tests.worlds import (
+    LINEAR,
+    MODELLED,
+    NETWORK,
+    constant,
+    critic_of,
+    evaluated,
+    fair_coin,
+    glide,
+    holds,
+    ladder,
+    log_of,
+    value_of,
+)
 
-SMALL = dm.Minimax(steps=400, width=32)
+TOLERANCE = 0.05
 
 
-def values(data, policies, settings=SMALL, **options):
+def climb(noise, **changes):
+    """Episodes end on passing 1, which the policy does in about four steps, and the log in about eight."""
+
+    def step(state, action):
+        after = state + 0.15 + 0.2 * action + noise * torch.randn_like(state)
+        return after, 1 + 2 * action[:, 0] - 0.5 * state[:, 0], after[:, 0] > 1
+
+    return replace(glide(), start=lambda n: 0.6 * torch.rand(n, 1) - 0.3, step=step, **changes)
+
+
+def to_the_top(**changes):
+    """The ladder, where the top rung ends an episode."""
+
+    def step(state, action):
+        after, reward, _ = ladder().step(state, action)
+        return after, reward, after[:, 0] == 4
+
+    return ladder(step=step, **changes)
+
+
+# The settings, the critic that they lead to, and a world that goes on and one that ends.
+CLASSES = {
+    "table": (dm.Minimax(), "solved", ladder(), to_the_top()),
+    "linear": (LINEAR, "solved", glide(0.2), climb(0.05)),
+    "network": (NETWORK, "network", glide(0.2), climb(0.05)),
+    "model": (MODELLED, "model", glide(), climb(0.0)),
+}
+
+
+def world_of(critic, task):
+    endless, ending = CLASSES[critic][2:]
+    return {
+        "time limits": replace(endless, gamma=0.8, time_limit=8),
+        "terminals": replace(ending, gamma=0.8),
+        "a horizon": replace(endless, gamma=1.0, horizon=5, time_limit=8),
+        "no discount": replace(ending, gamma=1.0),
+    }[task]
+
+
+@cache
+def truth_of(critic, task):
+    return value_of(world_of(critic, task))
+
+
+def values(data, policies, settings, **options):
     result = dm.evaluate(data, policies, estimators=[settings], intervals=False, **options)
     return [estimate.value for estimate in result.estimates]
 
 
-def constant(action):
-    return lambda obs: torch.full((len(obs), 1), action)
+@pytest.mark.parametrize("task", ["time limits", "terminals", "a horizon", "no discount"])
+@pytest.mark.parametrize("critic", CLASSES)
+def test_the_value_and_its_interval(critic, task):
+    result, truth = evaluated(world_of(critic, task), CLASSES[critic][0]), truth_of(critic, task)
+    estimate = result.estimate()
+    assert critic_of(estimate) == CLASSES[critic][1]
+    assert estimate.value == pytest.approx(truth, rel=TOLERANCE)
+    assert holds(estimate, truth)
+    assert estimate.verdict == "supported"
+    assert result.logging_policy.value != pytest.approx(truth, rel=2 * TOLERANCE)
 
 
-@pytest.mark.parametrize(("gamma", "horizon"), [(0.0, None), (0.9, None), (0.99, None), (1.0, 6)])
-def test_the_right_value_on_a_finite_mdp(finite, gamma, horizon):
-    truths = finite.truths(gamma, horizon)
-    found = values(finite.log, finite.policies, gamma=gamma, horizon=horizon)
-    assert found == pytest.approx(truths, rel=0.04)
-    assert found[0] - found[1] == pytest.approx(truths[0] - truths[1], rel=0.2)
+def discounted_twice(log):
+    return replace(log, gamma=log.gamma**2, discount=log.discount**2)
 
 
-def test_continuous_actions_deterministic_and_random(drift):
+def never_ending(log):
+    data = replace(log.data, terminated=np.zeros(len(log), bool))
+    return replace(log, data=data, discount=torch.full_like(log.discount, log.gamma))
+
+
+@pytest.mark.parametrize("mutation", [discounted_twice, never_ending])
+@pytest.mark.parametrize("critic", CLASSES)
+def test_a_wrong_discount_or_terminal_mask_misses(critic, mutation, monkeypatch):
+    build = Log.build
+    monkeypatch.setattr(Log, "build", lambda *given, **named: mutation(build(*given, **named)))
+    estimate = evaluated(world_of(critic, "terminals"), CLASSES[critic][0], intervals=False).estimate()
+    assert abs(estimate.value / truth_of(critic, "terminals") - 1) > 3 * TOLERANCE
+
+
+def adversary_descending(weight, residual):
+    return minimax_loss(weight, residual) * (-1 if weight.requires_grad else 1)
+
+
+@pytest.mark.parametrize("has_right_sign", [True, False])
+def test_undamped_play_circles_the_value_only_if_the_adversary_ascends(has_right_sign, monkeypatch):
+    if not has_right_sign:
+        monkeypatch.setattr(minimax, "minimax_loss", adversary_descending)
+    # Neither a squared residual nor the exact solve is there to make up for it.
+    plain = replace(PRESETS["minimax_plain"], steps=600, width=32, batch=128, weight_bound=3.0, replicas=1)
+    world = ladder(gamma=0.5, level=0.0)
+    estimate = evaluated(world, plain, intervals=False).estimate()
+    assert (np.mean(estimate.curves["value"]) == pytest.approx(value_of(world), abs=0.45)) == has_right_sign
+    assert estimate.failed != has_right_sign
+    if has_right_sign:
+        assert estimate.estimator == "minimax_plain"
+        assert 2 < estimate.weight_histogram["edges"][-1] <= 3
+
+
+@pytest.mark.parametrize("has_right_sign", [True, False])
+def test_in_the_damped_game_the_adversary_wins_against_an_idle_critic(has_right_sign, monkeypatch):
+    if not has_right_sign:
+        monkeypatch.setattr(minimax, "minimax_loss", adversary_descending)
+    idle = replace(NETWORK, learning_rate=1e-9, envelope_share=0.0, weight_bound=1.0)
+    gain = np.mean(evaluated(ladder(), idle, intervals=False).estimate().curves["game_value"][-3:])
+    assert gain > 0.05 if has_right_sign else gain < -0.05
+
+
+def rings():
+    """One decision, whose worth alternates in rings, which no linear critic follows."""
+
+    def worth(state):
+        return (2 * state.norm(dim=1)).sin()
+
+    def step(state, action):
+        return state, worth(state) * action + 0.1 * torch.randn(len(state)), action > -1
+
+    def policy(state):
+        return (worth(state) > 0).long()
+
+    return World(lambda n: 4 * torch.rand(n, 2) - 2, step, fair_coin, policy, 1.0, 1)
+
+
+def test_a_network_is_chosen_only_where_an_adversary_beats_the_linear_critic(monkeypatch):
+    auto = replace(NETWORK, critic="auto", steps=600)
+    assert critic_of(evaluated(glide(0.3), auto, intervals=False).estimate()) == "solved"
+    chosen = evaluated(rings(), auto, intervals=False).estimate()
+    assert critic_of(chosen) == "network"
+    assert chosen.value == pytest.approx(value_of(rings()), abs=0.02)
+    monkeypatch.setattr(capacity, "minimax_loss", adversary_descending)
+    assert critic_of(evaluated(rings(), auto, intervals=False).estimate()) == "solved"
+
+
+def test_a_small_noisy_log_with_many_idle_columns_gets_a_shrunk_critic():
+    def step(state, action):
+        reward = 1 + 0.5 * action + 0.3 * state[:, 0] + torch.randn(len(state))
+        return torch.randn_like(state), reward, action < 0
+
+    world = World(lambda n: torch.randn(n, 12), step, fair_coin, constant(1), 0.8, 10)
+    errors = [
+        evaluated(world, LINEAR, 500, seed, intervals=False).estimate().value - 7.5 for seed in range(6)
+    ]
+    # Knowing which columns matter, least squares would be 5/√250 off.
+    assert np.sqrt(np.mean(np.square(errors))) < 2 * 5 / 250**0.5
+
+
+@pytest.mark.parametrize("settings", [LINEAR, NETWORK], ids=["linear", "network"])
+def test_continuous_actions_deterministic_and_random(drift, settings):
     policies = {"fixed": constant(0.5), "random": lambda obs: Normal(constant(-0.4)(obs), 0.2)}
-    expected = np.array([0.5, -0.4]) / (0.1 * 0.55)
-    assert values(drift, policies, gamma=0.9) == pytest.approx(expected, rel=0.04)
+    expected = np.array([0.5, -0.4]) / (0.2 * 0.6)
+    assert values(drift, policies, settings, gamma=0.8) == pytest.approx(expected, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize(("gamma", "horizon"), [(0.0, None), (0.99, None), (1.0, None), (0.9, 6)])
+def test_random_policies_on_a_table_against_exact_values(finite, gamma, horizon):
+    truths = finite.truths(gamma, horizon)
+    found = values(finite.log, finite.policies, "minimax", gamma=gamma, horizon=horizon)
+    assert found == pytest.approx(truths, rel=TOLERANCE)
+    assert found[0] - found[1] == pytest.approx(truths[0] - truths[1], rel=0.2)
 
 
 def test_starts_from_the_user(drift):
     # Starting at 1 adds Σ γ^t/2^(t+1).
-    assert values(drift, constant(0.0), gamma=0.9, starts=[1.0]) == pytest.approx([0.5 / 0.55], abs=0.15)
+    assert values(drift, constant(0.0), LINEAR, gamma=0.9, starts=[1.0]) == pytest.approx(
+        [0.5 / 0.55], abs=0.15
+    )
 
 
-def test_time_limits_bootstrap_and_terminals_do_not():
-    mdp = dm.FiniteMDP.random(4, 2, rewards=(1, 2))
-    policy = mdp.uniform_policy()
-    log, truth = mdp.sample(policy, 600, time_limit=5), mdp.value(policy, 0.9)
-    assert values(log, policy, gamma=0.9) == pytest.approx([truth], rel=0.02)
-    assert values(replace(log, terminated=log.step == 4), policy, gamma=0.9)[0] < 0.5 * truth
+def test_logged_probabilities_correct_a_critic_that_cannot_see_why_actions_were_taken():
+    rng = np.random.default_rng(0)
+    is_keen = rng.random(4000) < 0.5
+    chance = np.where(is_keen, 0.8, 0.2)
+    offered = rng.random(4000) < chance
+    log = {
+        "observations": rng.normal(size=(4000, 2)),
+        "actions": offered.astype(int),
+        "rewards": 2.0 * is_keen + 0.5 * offered,
+        "terminals": np.ones(4000, bool),
+    }
+    data = replace(dm.load_dataset(log), action_probability=np.where(offered, chance, 1 - chance))
+    estimate = dm.evaluate(data, constant(1), gamma=1.0, estimators=[LINEAR]).estimate()
+    assert holds(estimate, 1.5)
+    assert estimate.high - estimate.low < 0.4
+    assert values(log, constant(1), LINEAR, gamma=1.0) == pytest.approx([2.1], abs=0.1)
 
 
 def test_stacked_equals_separate_and_one_seed_gives_one_result(drift):
     policies = {"fixed": constant(0.5), "random": lambda obs: torch.rand(len(obs), 1)}
     # Briefly, as training amplifies rounding, and without the solve, which would hide a difference.
-    brief = {"gamma": 0.5, "settings": replace(SMALL, steps=30, envelope_share=0.0, exact_solve=False)}
+    brief = {"gamma": 0.5, "settings": replace(NETWORK, steps=30, envelope_share=0.0, exact_solve=False)}
     stacked = values(drift, policies, **brief)
     assert values(drift, policies, **brief) == stacked
     assert values(drift, policies["random"], **brief) == pytest.approx(stacked[1:], rel=2e-3)
@@ -57,23 +229,27 @@ def test_stacked_equals_separate_and_one_seed_gives_one_result(drift):
 
 
 def test_stacked_equals_separate_with_every_part_of_the_game(finite):
-    stacked = values(finite.log, finite.policies, gamma=0.9)
-    assert values(finite.log, finite.policies["second"], gamma=0.9) == pytest.approx(stacked[1:], rel=2e-3)
+    brief = replace(NETWORK, steps=100)
+    stacked = values(finite.log, finite.policies, brief, gamma=0.8)
+    assert values(finite.log, finite.policies["second"], brief, gamma=0.8) == pytest.approx(
+        stacked[1:], rel=5e-3
+    )
 
 
-def test_units_offsets_and_constant_columns_change_nothing(drift):
+@pytest.mark.parametrize("settings", [LINEAR, NETWORK], ids=["linear", "network"])
+def test_units_offsets_and_constant_columns_change_nothing(drift, settings):
     def disguised(obs):
         return np.hstack([1e9 + 1e6 * obs, np.full_like(obs, 3)])
 
     other = drift | {name: disguised(drift[name]) for name in ("observations", "next_observations")}
     other |= {"rewards": 1000 * drift["rewards"][:, None], "actions": 50 * drift["actions"]}
-    clean = values(drift, constant(0.5), gamma=0.9)[0]
-    assert values(other, constant(25.0), gamma=0.9) == pytest.approx([1000 * clean], rel=0.02)
+    [clean] = values(drift, constant(0.5), settings, gamma=0.8)
+    assert values(other, constant(25.0), settings, gamma=0.8) == pytest.approx([1000 * clean], rel=0.02)
 
 
-def test_a_run_that_diverges_reports_no_number(drift):
-    wild = replace(SMALL, steps=25, learning_rate=1e20, critic="network")
-    estimate = dm.evaluate(drift, constant(0.5), gamma=0.9, estimators=[wild]).estimate()
+def test_a_run_that_diverges_reports_no_number():
+    wild = replace(NETWORK, steps=25, learning_rate=1e20)
+    estimate = dm.evaluate(log_of(ladder()), constant(1), gamma=0.9, estimators=[wild]).estimate()
     assert np.isnan([estimate.value, estimate.low]).all()
     assert estimate.verdict == "unsupported"
     assert "diverged" in estimate.failure

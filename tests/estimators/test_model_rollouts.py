@@ -1,0 +1,58 @@
+"""When the default estimator rolls a policy out in a learned model, and what those paths keep."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import deep_minmax as dm
+from tests.worlds import MODELLED, constant, critic_of, evaluated, glide, log_of, value_of
+
+WORLD = glide(gamma=0.8, time_limit=15)
+
+
+def estimates(log, policies, **options):
+    return dm.evaluate(log, policies, gamma=0.8, estimators=[MODELLED], intervals=False, **options).estimates
+
+
+def test_paths_keep_the_noise_of_random_transitions():
+    def step(state, action):
+        return *glide(0.04).step(state, action)[:1], -(state[:, 0] - 1).abs(), action[:, 0] > 9
+
+    # Once at s = 1, this policy loses nothing but the noise, which the mean path would miss.
+    world = replace(WORLD, step=step, policy=lambda obs: 1 - obs / 2)
+    found = evaluated(world, replace(MODELLED, steps=500), 8000, starts=[1.0], intervals=False).estimate()
+    assert critic_of(found) == "model"
+    assert found.value == pytest.approx(-0.04 * np.sqrt(2 / np.pi) * 0.8 / 0.2, rel=0.35)
+
+
+def test_a_model_that_misses_unseen_steps_is_given_up_early_and_changes_nothing(interrupter):
+    noisy, watcher = glide(0.5, gamma=0.8), interrupter(None, None)
+    found = evaluated(noisy, replace(MODELLED, steps=1000), intervals=False, observers=[watcher]).estimate()
+    without = evaluated(noisy, replace(MODELLED, imagined_share=0.0), intervals=False).estimate()
+    assert critic_of(found) == "solved"
+    assert found.value == without.value == pytest.approx(value_of(noisy), rel=0.08)
+    assert 0 < sum(stage == "dynamics" for stage, _ in watcher.seen) < 20  # Of 40 readings.
+
+
+def test_counts_are_never_modelled():
+    log = log_of(WORLD)
+    for name, count in (("observations", log["step"]), ("next_observations", log["step"] + 1)):
+        log[name] = np.column_stack([log[name], count])
+    [found] = estimates(log, constant(0.5))
+    assert critic_of(found) != "model"
+
+
+def test_a_policy_that_knows_only_logged_states_stays_on_the_log():
+    log = log_of(WORLD)
+    known = torch.tensor(np.vstack([log["observations"], log["next_observations"]]))
+
+    def lookup(obs):
+        if not torch.isin(obs, known).all():
+            raise KeyError("not a logged state")
+        return constant(0.5)(obs)
+
+    first, second = estimates(log, {"lookup": lookup, "anywhere": constant(0.5)})
+    assert (first.policy, critic_of(first) == "model", critic_of(second)) == ("lookup", False, "model")
+    assert [first.value, second.value] == pytest.approx([value_of(WORLD)] * 2, rel=0.03)
