@@ -139,7 +139,13 @@ def solve_linear(problem: Problem) -> Fit:
 
     def saved() -> Saved:
         tensors = {f"basis.{name}": getattr(Basis.of(log), name) for name in Basis.__dataclass_fields__}
-        tensors |= {"q": theta[solved.knots()], "ratio": betas.sum(0) / weight.mean().to(device)}
+        # A query of the ratio names no step, so the weights are projected on features without the clock.
+        some = rows[:: len(rows) // 2**14 + 1]
+        timeless = replace(problem, log=replace(log, state_step=0 * log.state_step))
+        x = _features(timeless, log.state[some], log.action[some]).cpu().double()
+        moments = x.T @ (weight[some] / weight.mean()).cpu().double()
+        ratio = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), moments).float()
+        tensors |= {"q": theta[solved.knots()], "ratio": ratio}
         return tensors | {"knots": torch.tensor(solved.knots())}, {"critic": "linear"}
 
     return checked(log, float(evidence.start_values.mean()), evidence=evidence, networks=saved)
