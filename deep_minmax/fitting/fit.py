@@ -59,10 +59,13 @@ def checked(log: Log, value: float, **more: Any) -> Fit:
     slack = _SLACK * (high - low) + 1e-3
     if low - slack <= value <= high + slack:
         return Fit(log.returns(min(max(value, low), high)), **more)
+    advice = "Use the default minimax estimator, or a lower learning rate."
+    if log.gamma == 1 and log.horizon is None:
+        advice = "Its episodes may never end, and then gamma=1 gives it no value. Give a horizon."
     return Fit(
         math.nan,
         f"It diverged: the estimate left the range of possible returns, {log.returns(low):.4g} to "
-        f"{log.returns(high):.4g}. Use the default minimax estimator, or a lower learning rate.",
+        f"{log.returns(high):.4g}. {advice}",
         more.get("curves", {}),
     )
 
