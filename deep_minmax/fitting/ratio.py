@@ -116,7 +116,9 @@ def _fit(problem: Problem) -> Ratio:
     players = {"ratio": Player(network, LEARNING_RATE)}
     learner = Learner(players, draw, loss, memory={"pool": pool, "pool_density": pool_density})
     stage = "ratio" if problem.policy_inputs else "plain ratio"
-    replace(run, estimator="").train(stage, learner, max(400, log.default_steps // 8))
+    # Estimators share a policy's ratio, and so its checkpoint, unless they end its episodes at their marks.
+    owner = "" if problem.choices.staying is None else run.estimator
+    replace(run, estimator=owner).train(stage, learner, max(400, log.default_steps // 8))
     values = on_rows(problem, network, torch.arange(len(log), device=storage)).exp_()
     scale = values.mean(-1)
     return Ratio(network, values.div_(scale[:, None]), scale.log())
