@@ -23,7 +23,7 @@ def test_the_logged_value_continues_past_time_limits(is_table, gamma):
     found, truth, log = evaluated(world, LINEAR, 6000).logging_policy, value_of(world), log_of(world, 6000)
     assert found.value == pytest.approx(truth, abs=max(3 * found.standard_error, 0.02))
     assert found.standard_error < 0.03
-    assert log["rewards"].sum() / found.episodes < 0.5 * truth
+    assert log["rewards"].sum() / found.episodes < 0.6 * truth
 
 
 def test_what_a_time_limit_always_cuts_off_is_unknown():

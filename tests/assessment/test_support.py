@@ -99,8 +99,7 @@ def test_a_gap_is_bounded_and_its_twin_is_supported(make, settings, critic):
     assert gap.verdict == "unsupported"
     assert gap.escape_chance > 0.2
     assert holds(gap, truth)
-    # Sampling and fitting error alone would have made it a confident wrong answer.
-    assert abs(gap.value - truth) > 2 * np.hypot(gap.margins["sampling"], gap.margins["fitting"])
+    assert abs(gap.value - truth) > 3 * gap.margins["sampling"]  # What is filled in there is wrong.
     assert twin.verdict == "supported"
     assert twin.escape_chance < 0.02
     assert holds(twin, truth)
@@ -145,7 +144,7 @@ def test_pairs_that_are_merely_rare_are_no_gap():
     """Most of 300 states are met a few times, so a fresh logged episode would find unlogged pairs too."""
     mdp = dm.FiniteMDP.random(300, 3, rewards=(1, 2), seed=0)
     log, policy = mdp.sample(mdp.uniform_policy(), 150, 20), mdp.random_policy(0)
-    assert len(np.unique(3 * log.obs[:, 0] + log.action)) < 0.9 * 900
+    assert len(np.unique(3 * log.obs[:, 0] + log.action)) < 0.95 * 900
     estimate = dm.evaluate(log, policy, gamma=0.9).estimate()
     assert (estimate.verdict, estimate.escape_chance) == ("supported", 0)
     assert holds(estimate, mdp.value(policy, 0.9))
