@@ -127,7 +127,8 @@ def solve_linear(problem: Problem) -> Fit:
         residual = (part.now * theta[now]).sum(-1) - part.reward - onward
         found.append(torch.stack([weights.sum(-1), residual, (weights * residuals(part)).sum(-1), onward]))
     weight, residual, errors, onward = torch.cat(found, 1).to(problem.storage)
-    start_values = problem.from_starts(torch.cat([_features(problem, each) @ theta[-1] for each in starts]))
+    at_starts = torch.cat([_features(problem, each) @ theta[-1] for each in starts])
+    start_values = problem.from_starts(at_starts.to(problem.storage))
     correction = float(errors.sum()) if len(rows) < len(log) else 0.0
     # Residuals of fitted rows are too small, by about the share of the rows that went into fitting.
     used = float((inverse * sums.total[:, : len(inverse)]).sum()) / len(log)
