@@ -7,39 +7,56 @@ import numpy as np
 import torch
 
 from deep_minmax.learning.exact import LinearGame, solve_finite_game
-from deep_minmax.learning.objectives import hoeffding_bound
+from deep_minmax.learning.objectives import bellman_residual, hoeffding_bound
 from deep_minmax.simulation.finite import FiniteMDP
 
 STATES, ACTIONS = 6, 2
 CRITICS = 4001
-MDP = FiniteMDP.random(STATES, ACTIONS, rewards=(0, 1), seed=3)
-POLICY = MDP.random_policy(0).table
+ENDLESS = FiniteMDP.random(STATES, ACTIONS, rewards=(0, 1), seed=3)
+START, CHANCES = ENDLESS.start, ENDLESS.random_policy(0).table
+POLICY = np.vstack([CHANCES, CHANCES[:1]])  # With a row for the state that ends an episode.
 UNIFORM = np.full((STATES, ACTIONS), 1 / (STATES * ACTIONS))
 # Every possible transition. A sample of independent rows is a count for each.
-STATE, ACTION, NEXT = np.indices((STATES, ACTIONS, STATES)).reshape(3, -1)
-REWARD = MDP.reward[STATE, ACTION, NEXT]
+STATE, ACTION, OUTCOME = np.indices((STATES, ACTIONS, STATES + 1)).reshape(3, -1)
+REWARD, GOES_ON = ENDLESS.reward[STATE, ACTION, 0], OUTCOME < STATES
+NEXT = OUTCOME % STATES  # As in many logs, what stands after an end is some other state.
 
 
-def sampled_shares(rho: np.ndarray, samples: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.multinomial(samples, (rho[..., None] * MDP.transition).ravel()) / samples
+def ending(chance: float) -> FiniteMDP:
+    """`ENDLESS` with one more state, which each step reaches by this chance, and which ends the episode."""
+    transition = np.pad((1 - chance) * ENDLESS.transition, ((0, 1), (0, 0), (0, 1)))
+    transition[..., STATES] = 1 - transition.sum(-1).clip(max=1)
+    reward = np.pad(ENDLESS.reward[..., 0], ((0, 1), (0, 0)))
+    return FiniteMDP(transition, reward, np.append(START, 0), np.arange(STATES + 1) == STATES)
+
+
+def residuals_of(q: np.ndarray, gamma: float) -> np.ndarray:
+    """δ of each table [F, S, A] on every transition. [F, N]."""
+    parts = q[:, STATE, ACTION], REWARD, gamma * GOES_ON, (q * CHANCES).sum(-1)[:, NEXT]
+    return bellman_residual(*map(torch.tensor, parts)).numpy()
+
+
+def sampled_shares(mdp: FiniteMDP, rho: np.ndarray, samples: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.multinomial(samples, (rho[..., None] * mdp.transition[:STATES]).ravel()) / samples
 
 
 def finite_game(
-    samples: int, gamma: float = 0.9, skew: float = 0.0, trials: int = 200
+    samples: int, gamma: float = 0.9, skew: float = 0.0, trials: int = 200, end_chance: float = 0.0
 ) -> tuple[float, float, float]:
     """Mean error, its Hoeffding bound, and C. `skew` moves the log away from the policy's favourite pair."""
-    q, occupancy = MDP.q_values(POLICY, gamma), MDP.occupancy(POLICY, gamma)
+    mdp = ending(end_chance)
+    q, occupancy = mdp.q_values(POLICY, gamma)[:STATES], mdp.occupancy(POLICY, gamma)[:STATES]
     rho = np.where(occupancy == occupancy.max(), 1 - skew, 1) * UNIFORM
     rho /= rho.sum()
     # Q^π is among the critics, all within the range of returns, and d^π/ρ is among the weights.
     critics = q + np.linspace(-1, 1, CRITICS)[:, None, None] * min(q.min(), 1 / (1 - gamma) - q.max())
-    weights, values = np.stack([occupancy / rho, np.ones_like(rho)]), (critics * POLICY).sum(-1)
-    residuals = torch.tensor(critics[:, STATE, ACTION] - REWARD - gamma * values[:, NEXT])
+    weights, values = np.stack([occupancy / rho, np.ones_like(rho)]), (critics * CHANCES).sum(-1)
+    residuals = torch.tensor(residuals_of(critics, gamma))
     rng, errors = np.random.default_rng(0), []
     for _ in range(trials):
-        counted = weights[:, STATE, ACTION] * sampled_shares(rho, samples, rng) * len(STATE)
+        counted = weights[:, STATE, ACTION] * sampled_shares(mdp, rho, samples, rng) * len(STATE)
         best, _ = solve_finite_game(residuals, torch.tensor(counted))
-        errors.append(abs(values[best] @ MDP.start - MDP.value(POLICY, gamma)))
+        errors.append(abs(values[best] @ START - mdp.value(POLICY, gamma)))
     bound = hoeffding_bound(samples, CRITICS, 2 * len(weights), weights.max(), gamma)
     return float(np.mean(errors)), bound, float(weights.max())
 
@@ -64,16 +81,19 @@ def without_completeness(iterations: int, gamma: float = 0.95) -> tuple[list[flo
     return errors, abs(_solve(mass, np.eye(2), features - gamma * onward, reward)[0] - 1)
 
 
-def random_transitions(samples: int, gamma: float = 0.9, trials: int = 100) -> tuple[float, float]:
+def random_transitions(
+    samples: int, gamma: float = 0.9, trials: int = 100, end_chance: float = 0.0
+) -> tuple[float, float]:
     """The mean errors of residual minimisation and of minimax, both over all tables."""
-    pairs = np.eye(STATES * ACTIONS).reshape(STATES, ACTIONS, -1)
-    features, chosen = pairs[STATE, ACTION], (POLICY[..., None] * pairs).sum(1)
-    differences, rng, errors = features - gamma * chosen[NEXT], np.random.default_rng(0), []
+    mdp, pairs = ending(end_chance), np.eye(STATES * ACTIONS).reshape(STATES, ACTIONS, -1)
+    features, chosen = pairs[STATE, ACTION], (CHANCES[..., None] * pairs).sum(1)
+    differences = residuals_of(pairs.transpose(2, 0, 1), gamma).T + REWARD[:, None]
+    rng, errors = np.random.default_rng(0), []
     for _ in range(trials):
-        mass = sampled_shares(UNIFORM, samples, rng)
+        mass = sampled_shares(mdp, UNIFORM, samples, rng)
         # Least squares on δ is the game whose weights may depend on the next state.
         tables = [_solve(mass, tests, differences, REWARD) for tests in (differences, features)]
-        errors.append([abs(MDP.start @ chosen @ table - MDP.value(POLICY, gamma)) for table in tables])
+        errors.append([abs(START @ chosen @ table - mdp.value(POLICY, gamma)) for table in tables])
     residual, minimax = np.mean(errors, 0)
     return residual, minimax
 

@@ -61,6 +61,59 @@ def ladder(end_chance=0.0, level=1.0, **changes):
     )
 
 
+def fatal(world, is_fatal):
+    """The episode ends there, with no reward."""
+
+    def step(state, action):
+        (after, reward, ended), dies = world.step(state, action), is_fatal(state, action)
+        return after, reward * ~dies, ended | dies
+
+    return replace(world, step=step)
+
+
+def one_pair_of_a_table(is_logged):
+    world = fatal(ladder(), lambda state, action: (state[:, 0] == 3) & (action == 1))
+    return replace(world, logger=lambda state: coin(torch.where(state[:, 0] == 3, 0.5 * is_logged, 0.5)))
+
+
+def corner_among_idle_columns(is_logged):
+    """One step in eight is there, which a mean over the path would hide, and chances add up."""
+
+    def step(state, action):
+        return torch.randn_like(state), 1 + 0.3 * action, by_chance(state, 0)
+
+    def logger(state):
+        return coin(torch.where(state[:, 3] > 1.15, 0.5 * is_logged, 0.5))
+
+    world = World(lambda n: torch.randn(n, 10), step, logger, constant(1), 0.85, 15)
+    return fatal(world, lambda state, action: (state[:, 3] > 1.15) & (action == 1))
+
+
+def cliff_in_the_actions(is_logged, noise=0.3):
+    world = glide(noise, gamma=0.8, logger=uniform(-1, 1 if is_logged else 0.1))
+
+    def step(state, action):
+        after, reward, ended = world.step(state, action)
+        return after, reward - 2 * (action[:, 0] - 0.1).clamp(0, 0.2) / 0.2, ended
+
+    return replace(world, step=step)
+
+
+def cliff_in_a_model(is_logged):
+    return cliff_in_the_actions(is_logged, noise=0.0)
+
+
+def drift_past_the_time_limit(is_logged):
+    def step(state, action):
+        age = state[:, 0] + 0.1 * (0.5 + torch.rand(len(state)))
+        return torch.stack([age, torch.randn(len(state))], 1), 1 + 0.3 * action + 0.1 * state[:, 1], age > 1
+
+    def start(n):
+        return torch.stack([0.1 * torch.rand(n), torch.randn(n)], 1)
+
+    return World(start, step, fair_coin, constant(1), 0.93, 30 if is_logged else 5)
+
+
 def log_of(world, rows=3000, seed=0):
     with seeded(seed):
         return world.log(rows)
@@ -81,7 +134,7 @@ def evaluated(world, settings=None, rows=3000, seed=0, **options):
         "horizon": world.horizon,
         "estimators": [settings or "minimax"],
     } | options
-    return dm.evaluate(log_of(world, rows, seed), {"policy": world.policy}, device="cpu", **options)
+    return dm.evaluate(log_of(world, rows, seed), {"policy": world.policy}, **{"device": "cpu"} | options)
 
 
 def critic_of(estimate):

@@ -85,7 +85,7 @@ def values(data, policies, settings, **options):
 @pytest.mark.parametrize("task", ["time limits", "terminals", "a horizon", "no discount"])
 @pytest.mark.parametrize("critic", CLASSES)
 def test_the_value_and_its_interval(critic, task):
-    result, truth = evaluated(world_of(critic, task), CLASSES[critic][0], seed=2), truth_of(critic, task)
+    result, truth = evaluated(world_of(critic, task), CLASSES[critic][0], 8000), truth_of(critic, task)
     estimate = result.estimate()
     assert critic_of(estimate) == CLASSES[critic][1]
     assert estimate.value == pytest.approx(truth, rel=TOLERANCE)

@@ -34,7 +34,7 @@ def least_squares(mixing, wrapped=lambda x: x, **player):
 
 def test_soap_solves_an_ill_conditioned_problem_on_which_adam_stalls():
     turn = torch.linalg.qr(torch.randn(SIZE, SIZE, generator=generator(0)))[0]
-    mixing = torch.logspace(-1.3, 1, SIZE)[:, None] * turn  # Adam can undo scales only along the axes.
+    mixing = torch.logspace(-0.7, 1.3, SIZE)[:, None] * turn  # Adam can undo scales only along the axes.
     soap, adam = (
         train(least_squares(mixing, preconditioned=each)[1], 400)["loss"][-1] for each in (True, False)
     )

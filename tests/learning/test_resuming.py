@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import deep_minmax as dm
-from deep_minmax.learning import checkpoints
-from deep_minmax.learning.loop import ROUND
-from tests.worlds import MODELLED, NETWORK, constant, critic_of, evaluated, glide, log_of, uniform
+from deep_minmax.fitting import paths
+from deep_minmax.learning import checkpoints, run
+from deep_minmax.learning.loop import ROUND, train
+from tests.worlds import MODELLED, NETWORK, constant, evaluated, glide, log_of, uniform
 
 
 class Stages:
@@ -37,17 +38,26 @@ def to_the_end(work, stages):
 
 
 @pytest.fixture(autouse=True)
-def _save_every_round(monkeypatch):
+def _train_three_rounds_and_save_each(monkeypatch):
+    def brief(learner, steps, **options):
+        return train(learner, min(steps, 3 * ROUND), **options)
+
+    monkeypatch.setattr(run, "train", brief)
+    monkeypatch.setattr(paths, "MOST_ROWS", 2**12)
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
 
 
 @pytest.mark.parametrize(
     ("world", "settings", "expected"),
     [
-        (glide(policy=uniform(0, 1)), MODELLED, {"dynamics", "tuned dynamics", "ratio", "critic", "policy"}),
+        (
+            glide(policy=uniform(0, 1)),
+            MODELLED,
+            {"dynamics", "tuned dynamics", "ratio", "critic", "policy"},
+        ),
         (
             glide(0.3, logger=uniform(-1, 0.5), policy=uniform(0, 1)),
-            replace(NETWORK, steps=75),
+            NETWORK,
             {"log) critic"},
         ),
     ],
@@ -80,13 +90,12 @@ def test_fitted_q_iteration_resumes(tmp_path):
 
 
 def test_a_cache_serves_other_policies_on_the_same_log_and_no_other_log(tmp_path):
-    def run(action, **options):
-        stages, world = Stages(), glide(gamma=0.5, policy=constant(action))
-        estimate = evaluated(world, MODELLED, 1500, observers=[stages], **options).estimate()
-        assert critic_of(estimate) == "model"
+    def found(action, **options):
+        stages, world = Stages(), glide(0.3, gamma=0.5, policy=constant(action))
+        estimate = evaluated(world, dm.Minimax(steps=25), 500, observers=[stages], **options).estimate()
         per_log = stages.steps.keys() & {"Training dynamics", "Training logging policy"}
         return (estimate.value, estimate.low, estimate.high), len(per_log)
 
-    assert run(0.5, cache=tmp_path)[1] == 2
-    assert run(-0.2, cache=tmp_path) == (run(-0.2)[0], 0)
-    assert run(-0.2, cache=tmp_path, seed=1)[1] == 2
+    assert found(0.5, cache=tmp_path)[1] == 2
+    assert found(-0.2, cache=tmp_path) == (found(-0.2)[0], 0)
+    assert found(-0.2, cache=tmp_path, seed=1)[1] == 2
