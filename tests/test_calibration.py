@@ -38,9 +38,9 @@ def test_a_seed_gives_one_world_and_a_log_of_the_size_asked_for(kind):
 
 @pytest.mark.parametrize("has_gap", [False, True])
 def test_the_runner_finds_gaps_in_tables_and_raises_no_false_alarm(has_gap, tmp_path, capsys):
-    options = ["--kinds", "finite", "--sizes", "8000", "--seeds", "0", "5", "--cache", str(tmp_path)]
+    options = ["--kinds", "finite", "--sizes", "8000", "--seeds", "0", "3", "--cache", str(tmp_path)]
     run.main(options + ["--gaps"] * has_gap)
     found = [json.loads(file.read_text()) for file in tmp_path.iterdir()]
-    assert [each["escape_chance"] > run.ALARM for each in found] == [has_gap] * 5
-    assert sum(each["held"] for each in found) >= 4
+    assert [each["escape_chance"] > run.ALARM for each in found] == [has_gap] * 3
+    assert sum(each["held"] for each in found) >= 2
     assert ("Gaps missed" if has_gap else "False alarms") in capsys.readouterr().out

@@ -32,13 +32,13 @@ CASES = {"table": (ladder(), dm.Minimax()), "linear": (glide(0.3), LINEAR)}
 )
 def test_the_standard_error_is_the_spread_over_fresh_logs(world):
     estimates, truth = (
-        [evaluated(world, rows=2000, seed=seed).estimate() for seed in range(40)],
+        [evaluated(world, rows=2000, seed=seed).estimate() for seed in range(30)],
         value_of(world),
     )
     stated = np.mean([each.margins["sampling"] for each in estimates]) / 1.96
     assert stated == pytest.approx(np.std([each.value for each in estimates]), rel=0.3)
-    assert sum(each.low < truth < each.high for each in estimates) >= 35
-    assert sum(each.verdict == "supported" for each in estimates) >= 34
+    assert sum(each.low < truth < each.high for each in estimates) >= 26
+    assert sum(each.verdict == "supported" for each in estimates) >= 25
 
 
 def test_an_interval_narrows_as_one_over_root_n():

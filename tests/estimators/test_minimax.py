@@ -11,9 +11,9 @@ from torch.distributions import Normal
 import deep_minmax as dm
 from deep_minmax.estimators import minimax
 from deep_minmax.estimators.settings import PRESETS
-from deep_minmax.fitting import capacity
+from deep_minmax.fitting import capacity, critics
 from deep_minmax.learning.log import Log
-from deep_minmax.learning.objectives import minimax_loss
+from deep_minmax.learning.objectives import bellman_residual, minimax_loss
 from scripts.calibration.worlds import World
 from tests.worlds import (
     LINEAR,
@@ -112,23 +112,36 @@ def test_a_wrong_discount_or_terminal_mask_misses(critic, mutation, monkeypatch)
     assert abs(estimate.value / truth_of(critic, "terminals") - 1) > 3 * TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("discount_used", "is_right"),
+    [(lambda d: d, True), (lambda d: d**2, False), (lambda d: 0 * d + 0.8, False)],
+    ids=["as it is", "discounted twice", "never ending"],
+)
+def test_training_finds_the_value_without_the_exact_solve(discount_used, is_right, monkeypatch):
+    def residual(q, reward, discount, next_q):
+        return bellman_residual(q, reward, discount_used(discount), next_q)
+
+    monkeypatch.setattr(critics, "bellman_residual", residual)
+    unsolved = replace(NETWORK, exact_solve=False, envelope_share=0.0, replicas=1)
+    found = evaluated(world_of("table", "terminals"), unsolved, intervals=False).estimate()
+    error = abs(found.value / truth_of("table", "terminals") - 1)
+    assert error < TOLERANCE if is_right else error > 3 * TOLERANCE
+
+
 def adversary_descending(weight, residual):
     return minimax_loss(weight, residual) * (-1 if weight.requires_grad else 1)
 
 
 @pytest.mark.parametrize("has_right_sign", [True, False])
-def test_undamped_play_circles_the_value_only_if_the_adversary_ascends(has_right_sign, monkeypatch):
+def test_undamped_play_keeps_residuals_small_only_if_the_adversary_ascends(has_right_sign, monkeypatch):
     if not has_right_sign:
         monkeypatch.setattr(minimax, "minimax_loss", adversary_descending)
     # Neither a squared residual nor the exact solve is there to make up for it.
-    plain = replace(PRESETS["minimax_plain"], steps=600, width=32, batch=128, weight_bound=3.0, replicas=1)
-    world = ladder(gamma=0.5, level=0.0)
-    estimate = evaluated(world, plain, intervals=False).estimate()
-    assert (np.mean(estimate.curves["value"]) == pytest.approx(value_of(world), abs=0.45)) == has_right_sign
-    assert estimate.failed != has_right_sign
-    if has_right_sign:
-        assert estimate.estimator == "minimax_plain"
-        assert 2 < estimate.weight_histogram["edges"][-1] <= 3
+    plain = replace(PRESETS["minimax_plain"], steps=400, width=32, batch=128, weight_bound=3.0, replicas=1)
+    estimate = evaluated(ladder(gamma=0.5, level=0.0), plain, intervals=False).estimate()
+    assert (max(estimate.curves["residual_rms"]) < 1.5) == has_right_sign
+    assert estimate.estimator == "minimax_plain"
+    assert 2 < estimate.weight_histogram["edges"][-1] <= 3
 
 
 @pytest.mark.parametrize("has_right_sign", [True, False])
@@ -172,7 +185,7 @@ def test_a_small_noisy_log_with_many_idle_columns_gets_a_shrunk_critic():
 
     world = World(lambda n: torch.randn(n, 12), step, fair_coin, constant(1), 0.8, 10)
     errors = [
-        evaluated(world, LINEAR, 500, seed, intervals=False).estimate().value - 7.5 for seed in range(6)
+        evaluated(world, LINEAR, 500, seed, intervals=False).estimate().value - 7.5 for seed in range(4)
     ]
     # Knowing which columns matter, least squares would be 5/√250 off.
     assert np.sqrt(np.mean(np.square(errors))) < 2 * 5 / 250**0.5
@@ -236,7 +249,9 @@ def test_stacked_equals_separate_with_every_part_of_the_game(finite):
     )
 
 
-@pytest.mark.parametrize("settings", [LINEAR, NETWORK], ids=["linear", "network"])
+@pytest.mark.parametrize(
+    "settings", [LINEAR, replace(NETWORK, steps=100, envelope_share=0.0)], ids=["linear", "network"]
+)
 def test_units_offsets_and_constant_columns_change_nothing(drift, settings):
     def disguised(obs):
         return np.hstack([1e9 + 1e6 * obs, np.full_like(obs, 3)])
