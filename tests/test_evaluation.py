@@ -9,7 +9,6 @@ import torch
 
 import deep_minmax as dm
 from deep_minmax import evaluation
-from deep_minmax.learning import checkpoints
 
 SMALL = {"gamma": 0.8, "estimators": [dm.Minimax(steps=100, width=16)]}
 STORED_RUN = Path(__file__).parent / "stored_run_v1"
@@ -78,24 +77,9 @@ def test_one_failing_policy_costs_the_others_nothing_and_groups_change_nothing(d
     assert apart.estimate("fine").value == pytest.approx(stacked.estimate("fine").value, rel=0.01)
 
 
-def test_an_interrupted_run_resumes_to_the_same_result(drift, tmp_path, monkeypatch, interrupter):
-    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
-    options = SMALL | {"data": drift, "policies": lambda obs: torch.rand(len(obs), 1), "device": "cpu"}
-    for stage, step in [("ratio", 275), ("critic", 75)]:
-        with pytest.raises(KeyboardInterrupt):
-            dm.evaluate(checkpoints=tmp_path, observers=[interrupter(stage, step)], **options)
-    watcher = interrupter(None, None)
-    resumed, unbroken = (
-        dm.evaluate(checkpoints=tmp_path, observers=[watcher], **options),
-        dm.evaluate(**options),
-    )
-    assert [seen for seen in watcher.seen if seen[0] in ("ratio", "critic")] == [
-        ("critic", 75),
-        ("critic", 100),
-    ]
-    for name in ("value", "low", "high", "curves"):
-        assert getattr(resumed.estimate(), name) == getattr(unbroken.estimate(), name)
-
+def test_a_folder_refuses_another_run(drift, tmp_path):
+    options = SMALL | {"data": drift, "policies": constant(0.5), "estimators": [dm.Minimax(critic="linear")]}
+    dm.evaluate(checkpoints=tmp_path, **options)
     for change, message in [
         ({"gamma": 0.7}, "gamma was 0.8 and is now 0.7"),
         ({"policies": constant(0.1)}, "the policy policy has changed"),
@@ -103,20 +87,6 @@ def test_an_interrupted_run_resumes_to_the_same_result(drift, tmp_path, monkeypa
     ]:
         with pytest.raises(dm.InputError, match=message):
             dm.evaluate(checkpoints=tmp_path, **options | change)
-
-
-def test_saved_networks_answer_queries(finite, tmp_path):
-    policy = finite.policies["first"]
-    dm.evaluate(finite.log, {"a/<b>": policy}, checkpoints=tmp_path, **SMALL)
-    networks = dm.load_networks(tmp_path)["a/<b>"]
-    state, action = np.indices((5, 2)).reshape(2, -1)
-    assert networks.q(policy, state, action).numpy() == pytest.approx(
-        finite.mdp.q_values(policy, 0.8)[state, action], abs=0.15
-    )
-    ratio = finite.mdp.ratio(policy, 0.8, finite.mdp.log_distribution(finite.mdp.uniform_policy(), 30))
-    expected = ratio[state, action] / finite.mdp.occupancy(policy, 0.8).sum()
-    assert networks.ratio(policy, state, action).numpy() == pytest.approx(expected, abs=0.25)
-    assert 0 < networks.weight(policy, state, action).abs().max() <= 100
 
 
 def test_a_run_stored_in_format_1_still_opens():

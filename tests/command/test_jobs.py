@@ -10,9 +10,8 @@ from tests import made_up, wards
 
 
 def test_evaluate_gives_the_known_values_and_a_whole_folder(evaluate):
-    done = evaluate(
-        "policy=mine.py:left,mine.py:right estimator=minimax estimator.steps=600 estimator.width=32 out=run"
-    )
+    network = "estimator=minimax estimator.critic=network estimator.steps=200 estimator.width=32"
+    done = evaluate(f"policy=mine.py:left,mine.py:right {network} out=run")
     result = dm.Result.load("run")
     assert done.status == 0
     assert [result.estimate(name).value for name in ("left", "right")] == pytest.approx([0, 2], abs=0.15)

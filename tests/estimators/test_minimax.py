@@ -9,7 +9,7 @@ import torch
 from torch.distributions import Normal
 
 import deep_minmax as dm
-from deep_minmax.estimators import minimax
+from deep_minmax.estimators import minimax, plain_game
 from deep_minmax.estimators.settings import PRESETS
 from deep_minmax.fitting import capacity, critics
 from deep_minmax.learning.log import Log
@@ -133,15 +133,18 @@ def adversary_descending(weight, residual):
 
 
 @pytest.mark.parametrize("has_right_sign", [True, False])
-def test_undamped_play_keeps_residuals_small_only_if_the_adversary_ascends(has_right_sign, monkeypatch):
+def test_the_adversary_alone_teaches_the_critic_only_if_it_ascends(has_right_sign, monkeypatch):
     if not has_right_sign:
-        monkeypatch.setattr(minimax, "minimax_loss", adversary_descending)
+        respond = plain_game.respond
+        monkeypatch.setattr(plain_game, "respond", lambda sign, pair, delta: respond(sign, pair, -delta))
+        monkeypatch.setattr(plain_game, "minimax_loss", adversary_descending)
     # Neither a squared residual nor the exact solve is there to make up for it.
-    plain = replace(PRESETS["minimax_plain"], steps=400, width=32, batch=128, weight_bound=3.0, replicas=1)
-    estimate = evaluated(ladder(gamma=0.5, level=0.0), plain, intervals=False).estimate()
-    assert (max(estimate.curves["residual_rms"]) < 1.5) == has_right_sign
-    assert estimate.estimator == "minimax_plain"
-    assert 2 < estimate.weight_histogram["edges"][-1] <= 3
+    plain = replace(PRESETS["minimax_plain"], steps=300, width=32, adversary_width=16, batch=128)
+    found = evaluated(world_of("table", "terminals"), plain, intervals=False).estimate()
+    if has_right_sign:
+        assert found.value == pytest.approx(truth_of("table", "terminals"), rel=TOLERANCE)
+    else:
+        assert found.value != pytest.approx(truth_of("table", "terminals"), rel=3 * TOLERANCE)
 
 
 @pytest.mark.parametrize("has_right_sign", [True, False])
