@@ -120,7 +120,10 @@ class Estimation:
         error = float(terms.norm()) * math.sqrt(episodes / (episodes - 1)) if episodes > 1 else math.nan
         worst, best = bounds(log, value, practice.support, self.return_range)
         draws = sampling_draws(log, self.episodes, terms)
-        return Measured(value, error, episodes, draws, max(value - worst, 0), max(best - value, 0))
+        below, above = (
+            max(each, log.reward_unit * practice.tail_doubt) for each in (value - worst, best - value)
+        )
+        return Measured(value, error, episodes, draws, below, above)
 
     def self_check(self) -> Estimate | None:
         """The log's own actions, evaluated like a policy's. Its interval is for the logged returns."""
@@ -136,7 +139,7 @@ class Estimation:
             fit.value - margin,
             fit.value + margin,
             "supported" if passed else "weak",
-            [f"It is {gap:+.3g} from the logged returns, {'within' if passed else 'beyond'} their noise."],
+            [f"It is {gap:+.3g} from the logged returns, which {'passes' if passed else 'is too far'}."],
             seed=self.run.seed,
         )
 

@@ -80,6 +80,7 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
     )
     episodes = log.n_blocks * float(effective_share(by_block(log, rows, weight.abs())))
     diagnostics = {name: log.reward_unit * bias.value for name, bias in biases.items()} | {
+        "noise": log.reward_unit * evidence.noise,
         "replica_spread": log.reward_unit * spread.value,
         "effective_episodes": episodes,
         "effective_sample_size": len(log) * float(effective_share(by_row)),

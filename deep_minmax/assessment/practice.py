@@ -19,8 +19,9 @@ from deep_minmax.learning.run import Run
 
 NAME = "current practice"
 NEGLIGIBLE = 1e-3  # Of the discounted weight, left where time limits cut the episodes.
-# The self-check fails beyond this many standard errors, and this share of a typical return.
-SIGNIFICANT, MATERIAL = 3.0, 0.02
+# The self-check fails beyond this many standard errors, and this share of a typical return. Off a table,
+# a log that mixes several policies gives a few percent, and that does no harm to an estimate.
+SIGNIFICANT, MATERIAL_ON_A_TABLE, MATERIAL = 3.0, 0.01, 0.05
 NO_BIAS = Bias(0.0, 0.0)
 
 
@@ -34,6 +35,7 @@ class Practice:
     fit: Fit | None = None  # The critic of the log's own next actions (SARSA).
     discrepancy: Bias = NO_BIAS  # Of that critic's value from the logged returns.
     self_check_bias: float = 0.0  # Its size, if the self-check failed.
+    tail_doubt: float = 0.0  # How far off the critic's part of the value may be.
 
 
 def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practice:
@@ -68,9 +70,10 @@ def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practic
     beyond = by_block(log, rows, (evidence.weight - weight) * evidence.residual)
     discrepancy = Bias(log.scaled(fit.value) - value, float((beyond - beyond.mean()).norm()))
     size = max(abs(value), float(log.reward.std(correction=0)) * log.life)
+    least = size * (MATERIAL_ON_A_TABLE if log.is_table else MATERIAL)
 
     def failure(bias: Bias) -> float:
-        return abs(bias.value) * (abs(bias.value) > max(SIGNIFICANT * bias.standard_error, MATERIAL * size))
+        return abs(bias.value) * (abs(bias.value) > max(SIGNIFICANT * bias.standard_error, least))
 
     covered = support(problem, evidence, solve_closed_form, lowest) if checks and is_cut else Support()
     if failure(discrepancy) and not log.is_table:
@@ -83,4 +86,5 @@ def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practic
             fit, discrepancy = neural, Bias(float(logged @ own.residual.double()), noise)
             value = log.scaled(fit.value) - discrepancy.value if is_cut else value
     terms = max(terms, fitted, key=lambda each: float(each.norm())) if is_cut else terms
-    return Practice(value, terms, covered, fit, discrepancy, failure(discrepancy))
+    doubt = discrepancy.beyond(SIGNIFICANT) * min(2 * float(left.sum()), 1)
+    return Practice(value, terms, covered, fit, discrepancy, failure(discrepancy), doubt)

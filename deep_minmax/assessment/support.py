@@ -103,7 +103,7 @@ def _along_paths(problem: Problem, evidence: Evidence, paths: Paths, lowest: flo
     start = (live % (weight.shape[1] // paths.dynamics.members)).to(problem.storage)
     surprise = detectors.surprise(state, fold, action[:, None])[:, 0], detectors.actions
     found = detectors.drifted(state, fold)
-    for scores, tail in (surprise, detectors.doubt(paths.dynamics.shared, state, action)):
+    for scores, tail in (surprise, detectors.doubt(paths.dynamics, state, action)):
         found = found.maximum(tail.seen_by(scores, mass, start).marks(scores))
     if not found.any():
         return Support()

@@ -63,9 +63,9 @@ def _with_model_rollouts(settings: Minimax, problem: Problem) -> dict[int, Fit]:
     if not (dynamics := trusted_dynamics(problem, settings.steps) if wanted else None):
         return {}
     m, rollouts = envelopes(settings, problem), {}
-    for k, tuned in enumerate(dynamics.tuned(m, problem.run)):
+    for k in range(len(m)):
         with suppress(InputError):  # A policy that is known only in logged states stays on the log.
-            rollouts[k] = Rollouts.of(problem, k, tuned, m[k])
+            rollouts[k] = Rollouts.of(problem, k, dynamics, m[k])
         problem.run.progress("Rolling out in the model", k + 1, len(m))
     fits = play(settings, problem.only(list(rollouts)), list(rollouts.values())).fits() if rollouts else []
     return dict(zip(rollouts, fits, strict=True))

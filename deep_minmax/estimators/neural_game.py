@@ -107,7 +107,9 @@ class NeuralGame:
         settings, problem = self.settings, self.problem
         ratio = occupancy_ratios(problem)[k].values if settings.envelope_share else self.m[k]
         if self.rollouts:
-            return self.rollouts[k].evidence(problem, k, self.critic.members(self._own(k)), ratio)
+            return self.rollouts[k].evidence(
+                problem, k, self.critic.members(self._own(k)), ratio.clamp(max=settings.weight_bound)
+            )
         parts = []
         for member, held_out in enumerate(self.held_out, k * self.replicas):
             one = slice(member, member + 1)

@@ -1,5 +1,6 @@
 """What each policy does in every state of a log. It is asked once, so that training never calls it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -86,10 +87,10 @@ class Choices:
     @classmethod
     def logged(cls, log: Log, run: Run) -> Self:
         """The log's own actions. Where it was cut, those of its model, or on a table the most common."""
-        visits = log.reward.new_zeros(len(log.states), 1).index_add_(
-            0, log.state, log.reward[:, None] * 0 + 1
-        )
-        means = log.action.new_zeros(len(visits), log.action.shape[1]).index_add_(0, log.state, log.action)
+        # Of a log that mixes policies, this weighting gives the one policy that has the log's return.
+        early = (log.gamma**log.step * (log.step < (log.horizon or math.inf)))[:, None] + 1e-9
+        visits = early.new_zeros(len(log.states), 1).index_add_(0, log.state, early)
+        means = early.new_zeros(len(visits), log.action.shape[1]).index_add_(0, log.state, early * log.action)
         means = (means / visits).where(visits > 0, log.action.mean(0))
         if log.cut.any() and not log.is_table:
             last = log.next_state[log.cut]

@@ -5,6 +5,7 @@ rollouts take the policy's very action. They are used only where the model predi
 closely, since its errors, unlike the log's, don't average out.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -28,6 +29,8 @@ from deep_minmax.models.dynamics import MOST_ERROR, WIDTH, Dynamics
 
 N_STEPS = 32  # Of a rollout that branches off the log, before it bootstraps.
 BRANCHES = 1024  # They show the critic the logged states near the policy's path.
+COMPOUNDING = 1.5  # The value's relative standard error, over the members' mean disagreement on the paths.
+MOSTLY = 0.9
 CHECKED_ROWS = 2**14  # Held out, for each member.
 
 
@@ -64,7 +67,7 @@ def trusted_dynamics(problem: Problem, steps: int | None) -> Dynamics | None:
 
 @dataclass(frozen=True)
 class Rollouts:
-    """One policy in its own tuned model."""
+    """One policy in the model."""
 
     found: ModelValue
     rows: _Rows
@@ -74,7 +77,7 @@ class Rollouts:
         """Raises InputError for a policy that fails on states that aren't in the log."""
         log, policy, seed = problem.log, problem.policies[k], problem.run.seed
         roots = sample_rows(envelope, BRANCHES, "branches", seed)
-        with seeded(derive_seed("model rollouts", seed)), matmul_precision(False):
+        with seeded(derive_seed("model rollouts", seed)), matmul_precision(problem.run.reduced_precision):
             found = model_value(dynamics, policy)
             state = log.states[log.state[roots]].unflatten(0, (dynamics.members, -1))
             branches = roll_out(dynamics, policy, state, N_STEPS + 1)
@@ -85,11 +88,17 @@ class Rollouts:
         return cls(found, _Rows(*(torch.cat(parts) for parts in zip(whole, short, strict=True))))
 
     def evidence(self, problem: Problem, k: int, critic: Critic, ratio: Tensor) -> Evidence:
-        """A tuned model rests on the rows near the policy's path, and the shared one on them all."""
-        local, dynamics = self._checked(problem, k, critic, ratio), self.found.paths.dynamics
-        if dynamics is not dynamics.shared:
-            return local
-        return replace(self._checked(problem, k, critic, problem.log.base_density), local=local)
+        """The model is checked near the policy's path. Where its errors are mostly the system's noise, it has
+        pooled rows from everywhere, and its sampling error is theirs."""
+        paths, local = self.found.paths, self._checked(problem, k, critic, ratio)
+        rows = sample_rows(paths.weight.flatten(), CHECKED_ROWS // 2, "doubt", problem.run.seed)
+        doubt = paths.dynamics.disagreement(paths.state.flatten(0, 1)[rows], paths.action.flatten(0, 1)[rows])
+        # A model that is in doubt about each step by some share is in doubt about the value by a like share.
+        size = max(abs(float(local.start_values.mean())), paths.life * float(problem.log.reward.std()))
+        noise = math.hypot(local.noise, COMPOUNDING * float(doubt.clamp(max=1).mean()) * size)
+        if paths.dynamics.noise_share < MOSTLY:
+            return replace(local, noise=noise)
+        return replace(self._checked(problem, k, critic, problem.log.base_density), noise=noise, local=local)
 
     @torch.no_grad()
     def _checked(self, problem: Problem, k: int, critic: Critic, density: Tensor) -> Evidence:

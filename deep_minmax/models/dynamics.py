@@ -1,6 +1,5 @@
 """An ensemble of dynamics models. Each member holds out its own share of the episodes."""
 
-import copy
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -21,8 +20,7 @@ from deep_minmax.learning.sampling import Order, sample_rows
 
 MEMBERS, WIDTH, DEPTH = 2, 128, 4
 BATCH, LEARNING_RATE = 512, 1.5e-2
-TUNING_BATCH, TUNING_RATE, TUNING_SHARE = 256, 4e-3, 1 / 6
-LEAST_GAIN = 0.1  # Of the squared error, for a tuned copy to be used.
+HELD_OUT_ROWS = 50_000  # Enough to measure a member by. On a large log it trains on all the others.
 MOST_ERROR = 0.1  # Above this, the default estimator stays on the log.
 MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
 OVERSHOOT = 0.5  # Paths may leave the logged range of a column by this share of it.
@@ -68,22 +66,23 @@ class StepNetwork(Stack):
 
 
 def default_steps(log: Log) -> int:
-    return ROUND * max(round(min(3000 * (len(log) / 500_000) ** 0.3, 6000) / ROUND), 16)
+    return ROUND * max(round(min(6000 * (len(log) / 500_000) ** 0.55, 10_000) / ROUND), 16)
 
 
 class Dynamics:
     """Works on scaled states and actions. Its noise is its own errors on held-out rows, rescaled."""
 
     # Known once it is fitted.
-    steps: int
     error: float
+    noise_share: float  # Of the squared error, the part that the members share.
     noise: Tensor
     noise_scale: Tensor
-    shared: "Dynamics"  # Of a tuned copy, the ensemble that it came from.
 
     def __init__(self, log: Log, run: Run, members: int = MEMBERS, width: int = WIDTH) -> None:
         self.log, self.run, self.members, device = log, run, members, run.device
-        self.held_out, self.ended = log.held_out(members), torch.tensor(log.data.terminated).to(log.storage)
+        shares = max((count for count in (3, 4, 6) if len(log) >= count * HELD_OUT_ROWS), default=2)
+        self.held_out = log.held_out(max(shares, members))[:members]
+        self.ended = torch.tensor(log.data.terminated).to(log.storage)
         self.can_end = bool(log.data.terminated.any())
         self.source, self.code = (each[log.scales.columns.numpy()] for each in _feature_sources(log))
         is_number = np.isnan(self.code)
@@ -98,7 +97,10 @@ class Dynamics:
         )
         spread, self.mean = (torch.cat(each).to(device) for each in pairs)
         # Rounding alone moves a counter's steps apart, and is nothing to learn.
-        self.spread, self.varies = spread.clamp(min=1e-4), spread > 1e-4
+        self.spread, self._scored = (
+            spread.clamp(min=1e-4),
+            (spread > 1e-4) / (spread > 1e-4).sum().clamp(min=1),
+        )
         self.is_number = torch.tensor(np.append(is_number, True), device=device)
         self.low, self.high = (each.to(device) for each in log.states.aminmax(dim=0))
         # Many rows at an extreme show a wall, such as a speed limit. Elsewhere the log only happens to stop.
@@ -122,36 +124,17 @@ class Dynamics:
         return dynamics
 
     def fitted(self, steps: int, batch: int, learning_rate: float, gives_up: bool = False) -> Self:
-        self.steps, density = steps, self.log.base_density
-        unseen = self.logged(self.held_out_rows(density, _ROWS_IN_READINGS))
+        unseen = self.logged(self.held_out_rows(self.log.base_density, _ROWS_IN_READINGS))
         learner = replace(
-            self._learner(self.network, density[None], steps, batch, learning_rate),
+            self._learner(steps, batch, learning_rate),
             readings=lambda _: {"error": self._error(unseen.errors(self.network.predict(unseen.pair)))},
             is_hopeless=lambda curves: gives_up and _has_stalled(curves),
         )
         shape = [tuple(weight.shape) for weight in self.network.weights]
         self.run.per_log(steps, batch, learning_rate, gives_up, shape).train("dynamics", learner, steps)
-        fitted = self._with(self.network, density)
-        fitted.shared = fitted
-        return fitted
-
-    def tuned(self, densities: Tensor, run: Run) -> list[Self]:
-        """A copy for each of `densities` [K, N], trained further on the rows that it favours.
-
-        Where that gains little on held-out rows, the errors are noise, and the shared model stands.
-        """
-        copies = {name: x.repeat(len(densities), 1, 1) for name, x in self.network.state_dict().items()}
-        network = StepNetwork.from_state(copies).to(run.device).requires_grad_(True)
-        steps = max(round(TUNING_SHARE * self.steps), 1)
-        run.train(
-            "tuned dynamics", self._learner(network, densities, steps, TUNING_BATCH, TUNING_RATE), steps
-        )
-        found = []
-        for k, density in enumerate(densities):
-            own = self._with(network.members(slice(k * self.members, (k + 1) * self.members)), density)
-            before = self._with(self.network, density).noise.square().mean()
-            found.append(own if own.noise.square().mean() < (1 - LEAST_GAIN) * before else self)
-        return found
+        self.network.requires_grad_(False)
+        self._measure()
+        return self
 
     def held_out_rows(self, density: Tensor, count: int) -> Tensor:
         """[members, count] rows that each member never saw."""
@@ -192,7 +175,7 @@ class Dynamics:
         """The members' spread about the outcome of each pair, in standardised units. [B]."""
         pair = pair_inputs(state, action, None).to(self.run.device)
         parts = [self.network.predict(x.expand(self.members, -1, -1)).mean for x in pair.split(2048)]
-        spreads = [(each - each.mean(0)).square().mean(0) @ self.varies.float() for each in parts]
+        spreads = [(each - each.mean(0)).square().mean(0) @ self._scored for each in parts]
         return torch.cat(spreads).sqrt().to(state.device)
 
     def observations(self, state: Tensor) -> Array:
@@ -205,24 +188,33 @@ class Dynamics:
         return rows
 
     @torch.no_grad()
-    def _with(self, network: StepNetwork, density: Tensor) -> Self:
-        """This model with another network, and that network's errors on held-out rows."""
-        other, unseen = copy.copy(self), self.logged(self.held_out_rows(density, min(_DONORS, len(self.log))))
-        prediction = network.predict(unseen.pair)
+    def _measure(self) -> None:
+        """The error and the noise, from held-out rows."""
+        rows = self.held_out_rows(self.log.base_density, min(_DONORS, len(self.log)))
+        prediction = self.network.predict((unseen := self.logged(rows)).pair)
         errors, has_next = unseen.errors(prediction), (unseen.ended == 0) | unseen.ended.all()
-        other.network, other.error = network.requires_grad_(False), float(self._error(errors).mean())
-        other.noise, other.noise_scale = errors[has_next], prediction.log_scale[has_next]
-        return other
+        self.error, self.noise_scale = float(self._error(errors).mean()), prediction.log_scale[has_next]
+        # As far as the members disagree, an error is their own, and no noise of the system.
+        some = unseen.pair[has_next].tensor_split([self.log.states.shape[1]], -1)
+        own = self.disagreement(*some).square().mean() * self.members / max(self.members - 1, 1)
+        noise, mean = errors[has_next], errors[has_next].mean(0)
+        self.noise_share = float((1 - own / (noise.square() @ self._scored).mean()).nan_to_num().clamp(min=0))
+        self.noise = mean + self.noise_share**0.5 * (noise - mean)
 
     def _error(self, errors: Tensor) -> Tensor:
         """Mean absolute error over the spread of what is predicted. It includes a random system's noise."""
-        return errors.abs().mean(1) @ self.varies.float() / self.varies.sum().clamp(min=1)
+        return errors.abs().mean(1) @ self._scored
 
-    def _learner(
-        self, network: StepNetwork, densities: Tensor, steps: int, batch: int, learning_rate: float
-    ) -> Learner[Steps]:
-        seen = (density * ~own + 1e-12 for density in densities for own in self.held_out)
-        order = Order(seen, steps, batch, "dynamics", self.run.seed)
+    def _learner(self, steps: int, batch: int, learning_rate: float) -> Learner[Steps]:
+        network, density = self.network, self.log.base_density
+        # Members that drew the same rows in the same order would share their errors.
+        orders = [
+            Order([density * ~own + 1e-12], steps, batch, "dynamics", self.run.seed, member)
+            for member, own in enumerate(self.held_out)
+        ]
+
+        def draw(index: int) -> Steps:
+            return Steps(*map(by_step, self.logged(torch.cat([order(index) for order in orders]))))
 
         def loss(rows: Steps, _: int) -> Tensor:
             prediction = network.predict(rows.pair)
@@ -233,7 +225,7 @@ class Dynamics:
             return total.mean(-1)
 
         players = {"model": Player(network, learning_rate, preconditioned=True)}
-        return Learner(players, lambda index: Steps(*map(by_step, self.logged(order(index)))), loss)
+        return Learner(players, draw, loss)
 
 
 def _feature_sources(log: Log) -> tuple[Array, Array]:
