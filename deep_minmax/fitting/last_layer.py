@@ -85,8 +85,9 @@ def solve_last_layer(
     game = reduce(add, games)
     metric = regularized((game.gram[: len(theta), : len(theta)] + spread) / 2)
     response = game.response(pull / log.steps_that_matter**2 * metric)
-    at_start = torch.cat(list(at_starts(problem, offset, critic.basis)), 1)[0]
-    at_start = problem.staying(offset[0] + log.starts).to(device) @ at_start / len(log.starts)
+    staying = problem.staying(offset[0] + log.starts).to(device).split(chunk_rows(device))
+    starting = zip(staying, at_starts(problem, offset, critic.basis), strict=True)
+    at_start = reduce(add, (share @ basis[0] for share, basis in starting)) / len(log.starts)
     direction = -(pad(at_start, (0, CLOCK_COLUMNS)).double() @ response).float()
     weight, trust = mass * torch.cat([part.tests @ direction for part in parts]), 1.0
     if ratio is not None:

@@ -91,7 +91,7 @@ def solve_linear(problem: Problem) -> Fit:
     everything = torch.arange(len(log), device=problem.storage)
     rows, _ = thin(torch.ones_like(log.reward), MOST_ROWS, "linear", problem.run.seed)
     sums = _Sums(problem, rows, [block.shape[1] for block in _blocks(problem, log.starts[:1])])
-    starts = log.starts.split(4 * chunk_rows(device))
+    starts = log.starts.split(chunk_rows(device))
     start = torch.stack([problem.staying(each).to(device) @ _features(problem, each) for each in starts])
     start = start.double().sum(0).cpu() / len(log.starts)
 
