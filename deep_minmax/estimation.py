@@ -34,6 +34,7 @@ from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run
 from deep_minmax.policies.bound import BoundPolicy, bind_to
 from deep_minmax.policies.cautious import within_support
+from deep_minmax.policies.precedent import Precedent
 from deep_minmax.results.records import Estimate, Gap, Measured
 
 CPU_GROUP_BYTES = 2 * 2**30
@@ -150,6 +151,7 @@ class Estimation:
         names, versions = {}, []
         for policy in policies:
             with suppress(InputError), seeded(0):  # Its own estimate stands, whatever else it fails on.
+                Precedent.of(self.whole, self.log)
                 version = within_support(policy, self.whole)
                 if any(version.defers(rows).any() for _, rows in self.log.rows.chunks()):
                     versions.append(bind_to(version, self.whole, f"{policy.name} (within support)"))

@@ -1,5 +1,6 @@
 """What current practice does in any state, and how unusual an action is there. It keeps no row of the log."""
 
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from deep_minmax.core.hardware import matmul_precision
+from deep_minmax.core.hardware import CPU, matmul_precision
 from deep_minmax.data.spaces import Array
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.learning.log import Log
+from deep_minmax.learning.log import FOLDS, Log
 from deep_minmax.learning.run import Run
 from deep_minmax.models.logging_policy import MEMBERS, LoggingPolicy
 from deep_minmax.policies.cloning import Clone
@@ -23,8 +24,10 @@ _FITTED: "WeakKeyDictionary[Transitions, Precedent]" = WeakKeyDictionary()
 class Precedent:
     """It depends on the log alone, not on a run's discount, seed or device, so every caller gets the same."""
 
-    def __init__(self, data: Transitions) -> None:
-        log = Log.build(data, data.obs[:1], 0.0, None)
+    def __init__(self, log: Log) -> None:
+        data = log.data
+        episodes = data.episode if data.n_episodes >= FOLDS else np.arange(len(log)) * FOLDS // len(log)
+        log = replace(log, fold=torch.tensor(episodes % FOLDS))
         with matmul_precision(False):
             self.model = LoggingPolicy(log, Run(reduced_precision=False), torch.ones_like(log.reward))
         self.clone, self.dtype = Clone(log, self.model), np.result_type(data.obs.dtype, np.float32)
@@ -38,9 +41,12 @@ class Precedent:
             self.keys, self.counts = by_key.index, torch.tensor(np.pad(by_key, ((0, 1), (0, 0))))
 
     @classmethod
-    def of(cls, data: Transitions) -> "Precedent":
+    def of(cls, data: Transitions, at_hand: Log | None = None) -> "Precedent":
+        """A log `at_hand` saves memory. It serves if it has no states but those of `data`."""
         if data not in _FITTED:
-            _FITTED[data] = cls(data)
+            is_same = at_hand and at_hand.data is data and np.array_equal(at_hand.start_rows, data.starts)
+            log = at_hand if at_hand and is_same and at_hand.storage == CPU else None
+            _FITTED[data] = cls(log or Log.build(data, data.obs[:1], 0.0, None))
         return _FITTED[data]
 
     def states(self, rows: Array) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,12 +31,16 @@ def test_it_is_deployed_on_new_rows_without_the_log(data):
 
 
 def test_the_reported_version_is_the_deployed_one_whatever_the_seed(data):
-    reported = dm.evaluate(data, everyone, seed=3, **QUICK).estimate().within_support
-    deployed = dm.within_support(everyone, logged(FRAME, 0.5 * ~WEAK, np.where(WEAK, -3.0, 1.0)))
+    twin = replace(data)
+    reported = dm.evaluate(twin, everyone, seed=3, **QUICK).estimate().within_support
+    deployed = dm.within_support(everyone, data)
     own = dm.evaluate(data, deployed, seed=3, **QUICK).estimate()
     for name in ("value", "low", "high", "disagreement", "confounding", "sampling_draws"):
         assert getattr(reported, name) == getattr(own, name)
     assert own.verdict == "supported"
+    # A model of current practice that was fitted during a run is the same one.
+    weights = (dm.within_support(everyone, each).precedent.model.network.weights[0] for each in (twin, data))
+    assert torch.equal(*weights)
     assert own.low < 1 - WEAK.mean() < own.high
 
 
