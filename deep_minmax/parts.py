@@ -138,4 +138,10 @@ def _lifts(
     if is_linear and isinstance(settings, Minimax) and not part.log.is_table:
         settings = replace(settings, critic="linear")
     found = part.estimates(policies, {"subgroup": settings}, size, is_alone=False)
-    return {each.policy: difference(each, part.logging_policy()) for each in found}
+    return {each.policy: _unshrunk(difference(each, part.logging_policy()), each) for each in found}
+
+
+def _unshrunk(lift: Difference, estimate: Estimate) -> Difference:
+    """A small group's critic is shrunk toward no effect, so the interval also holds the doubly robust one."""
+    bias = estimate.diagnostics.get("action_bias", 0.0)
+    return Difference(lift.value, lift.low - max(bias, 0), lift.high - min(bias, 0))
