@@ -102,6 +102,8 @@ def _ids(columns: list[pd.Series]) -> pd.Categorical:
     values = ["/".join(map(str, value)) for value in values] if len(columns) > 1 else values
     # 7, 7.0 and " 7" are one episode.
     text = pd.Index(values).astype(str).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True).str.strip()
+    if text.str.fullmatch(r"\d{1,3}([,. ']\d{3})*").all():  # But 1,000 is not episode 1.
+        text = text.str.replace(r"\D", "", regex=True)
     places, labels = pd.factorize(text.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True))
     if (name := labels[places[codes[-1]]]).lower() in ("total", "grand total", "sum", "mean", "average"):
         raise InputError(f"Row {columns[0].index[-1]:,} is a {name!r} row, not a step. Delete it.")

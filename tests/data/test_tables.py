@@ -106,6 +106,14 @@ def test_other_names_are_mapped(log, read):
     log.check(read(text, columns={"observation": "sensor_*", "reward": "profit"}), knows_next=False)
 
 
+@pytest.mark.parametrize("mark", [",", ".", " "])
+def test_ids_with_thousands_marks_stay_apart(read, mark):
+    ids = ["1", "999", f"1{mark}000", f"1{mark}001"]
+    rows = "".join(f'"{name}";{i};{i % 2};{i};1\n' for i, name in enumerate(ids))
+    data = read("episode;obs;action;reward;terminated\n" + rows, decimal="," if mark == "." else ".")
+    assert (data.episode.tolist(), data.reward.tolist()) == ([0, 1, 2, 3], [0, 1, 2, 3])
+
+
 def test_ids_that_repeat_between_runs(log, read):
     table = log.table()
     text = table.assign(run=table.episode // 2, episode=table.episode % 2).to_csv()

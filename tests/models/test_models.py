@@ -65,6 +65,8 @@ def test_the_logging_policy_keeps_two_habits_apart():
 
     log = built(glide(0.3, logger=logger))
     state, actions = scaled(log, [0.0], torch.tensor([[[-1.0], [0.0], [1.0]]]))
-    left, between, right = LoggingPolicy.of(log, Run()).log_likelihood(state, log.fold[:1], actions)[0].tolist()
+    left, between, right = (
+        LoggingPolicy.of(log, Run()).log_likelihood(state, log.fold[:1], actions)[0].tolist()
+    )
     assert left == pytest.approx(right, abs=0.7)
     assert between < left - 4  # One Gaussian would make it the likeliest.
