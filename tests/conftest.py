@@ -64,3 +64,9 @@ class Interrupter:
 @pytest.fixture
 def interrupter():
     return Interrupter
+
+
+@pytest.fixture
+def _rough_logging_policy(monkeypatch):
+    """Where the log's actions are uniform, their model has little to learn."""
+    monkeypatch.setattr("deep_minmax.models.logging_policy.default_steps", lambda _: 50)

@@ -22,7 +22,7 @@ from tests.worlds import (
     value_of,
 )
 
-CASES = {"table": (ladder(), dm.Minimax()), "linear": (glide(0.3), LINEAR)}
+pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 
 
 @pytest.mark.parametrize(

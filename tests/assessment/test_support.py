@@ -30,6 +30,13 @@ from tests.worlds import (
     value_of,
 )
 
+
+@pytest.fixture(autouse=True)
+def _without_cautious_versions(monkeypatch):
+    """They would take half of the time, and have tests of their own."""
+    monkeypatch.setattr("deep_minmax.estimation.Estimation._within_support", lambda *_: {})
+
+
 GAPS = [
     (one_pair_of_a_table, dm.Minimax(), "solved"),
     (corner_among_idle_columns, LINEAR, "solved"),

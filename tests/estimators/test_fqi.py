@@ -11,6 +11,7 @@ import deep_minmax as dm
 from scripts.calibration.worlds import World
 from tests.worlds import LINEAR, by_chance, fair_coin, holds, ladder, log_of
 
+pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 SETTINGS = dm.FQI(steps=400, width=64, batch=128)
 # No action matters, so every policy is worth 0, and any gain that shows on a log is that log's noise.
 NOISE = World(

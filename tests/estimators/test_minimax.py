@@ -30,6 +30,7 @@ from tests.worlds import (
     value_of,
 )
 
+pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 TOLERANCE = 0.05
 
 

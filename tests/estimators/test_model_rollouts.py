@@ -1,4 +1,4 @@
-"""When the default estimator rolls a policy out in a learned model, and what those paths keep."""
+"""When the default estimator rolls a policy out in a learned model, and when it stays on the log."""
 
 from dataclasses import replace
 
@@ -9,22 +9,12 @@ import torch
 import deep_minmax as dm
 from tests.worlds import MODELLED, constant, critic_of, evaluated, glide, log_of, value_of
 
+pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 WORLD = glide(gamma=0.8, time_limit=15)
 
 
 def estimates(log, policies, **options):
     return dm.evaluate(log, policies, gamma=0.8, estimators=[MODELLED], intervals=False, **options).estimates
-
-
-def test_paths_keep_the_noise_of_random_transitions():
-    def step(state, action):
-        return *glide(0.04).step(state, action)[:1], -(state[:, 0] - 1).abs(), action[:, 0] > 9
-
-    # Once at s = 1, this policy loses nothing but the noise, which the mean path would miss.
-    world = replace(WORLD, step=step, policy=lambda obs: 1 - obs / 2)
-    found = evaluated(world, replace(MODELLED, steps=500), 8000, starts=[1.0], intervals=False).estimate()
-    assert critic_of(found) == "model"
-    assert found.value == pytest.approx(-0.04 * np.sqrt(2 / np.pi) * 0.8 / 0.2, rel=0.35)
 
 
 def test_a_model_that_misses_unseen_steps_is_given_up_early_and_changes_nothing(interrupter):

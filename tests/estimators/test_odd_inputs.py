@@ -11,6 +11,7 @@ import torch
 import deep_minmax as dm
 from tests.worlds import LINEAR, NETWORK, constant, evaluated, glide, holds, ladder, log_of, value_of
 
+pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 BRIEF = replace(NETWORK, steps=25)
 CASES = {"table": (ladder(), dm.Minimax()), "linear": (glide(0.3), LINEAR)}
 

@@ -8,6 +8,7 @@ import pytest
 import deep_minmax as dm
 from tests.worlds import LINEAR, MODELLED, NETWORK, constant, evaluated, glide, log_of
 
+pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 STATES, ACTIONS = np.array([[-0.5], [0.0], [0.8]]), np.array([[0.6], [-0.7], [0.1]])
 
 
