@@ -53,7 +53,7 @@ def _train_three_rounds_and_save_each(monkeypatch):
         (
             glide(policy=uniform(0, 1)),
             MODELLED,
-            {"dynamics", "tuned dynamics", "ratio", "critic", "policy"},
+            {"dynamics", "ratio", "critic", "policy"},
         ),
         (
             glide(0.3, logger=uniform(-1, 0.5), policy=uniform(0, 1)),
