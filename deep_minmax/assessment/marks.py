@@ -1,6 +1,6 @@
 """What is off the log: what a policy does far more often than held-out logged episodes do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ class Rule(NamedTuple):
 ACTIONS, DYNAMICS, STATES, PAIRS = Rule(1e-4, 10), Rule(1e-3, 4), Rule(1e-3, 10), Rule(0, 4)
 FEWEST_ROWS = 3  # In a tail.
 EDGE = 10  # A gap has soft edges. Once one is found, a tail this many times as large counts too.
+LEAST_DOUBT = 0.03  # Of a step's spread. Members that agree this well know the step, however seldom it is.
 PAST_THE_RANGE = 0.05  # Of a column's logged range.
 SCORED_ROWS = 2**16
 
@@ -62,7 +63,7 @@ class Tail:
         share = float(unknown_share(rate - 2 * noise, self.logged_rates[0], self.rule))
         # In the edge, only the excess over the log's own rate counts.
         excess = max(1 - self.logged_rates[1] / max(float(with_edge - rate), 1e-12), 0)
-        return type(self)(self.rule, self.thresholds, self.logged_rates, (share, share * excess))
+        return replace(self, shares=(share, share * excess))
 
     def marks(self, scores: Tensor) -> Tensor:
         in_edge = self.shares[1] * (scores > self.thresholds[1])
@@ -98,7 +99,9 @@ class Detectors:
         """The ensemble's disagreement, which is infinite past the logged range, and its tail."""
         if id(dynamics) not in self._dynamics:
             logged = dynamics.disagreement(self.log.states[self.rows], self.log.action[self.rows])
-            self._dynamics[id(dynamics)] = Tail.of(logged, DYNAMICS)
+            tail = Tail.of(logged, DYNAMICS)
+            least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
+            self._dynamics[id(dynamics)] = replace(tail, thresholds=least)
         scores = dynamics.disagreement(state, action).masked_fill(self._is_past_the_range(state), torch.inf)
         return scores, self._dynamics[id(dynamics)]
 

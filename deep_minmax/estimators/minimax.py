@@ -13,7 +13,7 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.estimators import plain_game
 from deep_minmax.estimators.neural_game import NeuralGame, envelopes
 from deep_minmax.estimators.settings import Minimax
-from deep_minmax.fitting.capacity import beaten, network_is_closer
+from deep_minmax.fitting.capacity import beaten, closer_fit
 from deep_minmax.fitting.critics import residual_of
 from deep_minmax.fitting.fit import Fit
 from deep_minmax.fitting.linear import solve_linear, with_propensities
@@ -85,8 +85,5 @@ def _on_the_log(settings: Minimax, problem: Problem) -> dict[int, Fit]:
     if wanting := [k for k in fits if dict(zip(solved, lost, strict=True)).get(k, True)]:
         game = play(settings, problem.only(wanting))
         for i, (k, neural) in enumerate(zip(wanting, game.fits(), strict=True)):
-            if k not in solved or (
-                not neural.failure and network_is_closer(game.critics, i, solved[k], game.m[i])
-            ):
-                fits[k] = neural
+            fits[k] = closer_fit(fits[k], neural, game.critics, i, game.m[i])
     return fits

@@ -25,6 +25,7 @@ REPLICAS = 2  # On the log alone. Each trains on the episodes that the other is 
 STEPS_WITH_ROLLOUTS = 600  # Their rows span many steps, so values need few backups.
 ADVERSARY_RATE, ADVERSARY_MOMENTUM = 1e-3, 0.5
 _ROWS_IN_READINGS = 1024
+SPARSITY = 0.3  # Over √N.
 _AT_BOUND = 0.99
 
 
@@ -75,7 +76,17 @@ class NeuralGame:
             "critic": critics.player(settings.learning_rate, self.target, span),
             "sign": Player(self.sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM),
         }
-        self.curves = critics.train(players, loss, batches, self._readings)
+        # On the log, a group lasso switches off the columns that would only fit its noise.
+        sparsity = (
+            0
+            if self.rollouts or not settings.damped
+            else SPARSITY * self.critic.scale / len(self.problem.log) ** 0.5
+        )
+
+        def penalized(batch: Batch, step: int) -> Tensor:
+            return loss(batch, step) + sparsity * self.critic.column_sizes(self.problem.log.states.shape[1])
+
+        self.curves = critics.train(players, penalized if sparsity else loss, batches, self._readings)
         return self
 
     def fits(self, always_evidence: bool = False) -> list[Fit]:

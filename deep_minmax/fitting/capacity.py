@@ -1,5 +1,6 @@
 """Whether a linear critic is enough, and whether a network does better, both judged on held-out episodes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from deep_minmax.core.randomness import derive_seed
 from deep_minmax.fitting.critics import Critics, expected_inputs
-from deep_minmax.fitting.fit import Evidence
+from deep_minmax.fitting.fit import Evidence, Fit
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.loop import Learner, by_step
 from deep_minmax.learning.networks import Sign
@@ -31,7 +32,7 @@ class _Rows(NamedTuple):
 
 def beaten(problem: Problem, evidence: Sequence[Evidence], width: int) -> list[bool]:
     """For each policy's critic, whether a neural adversary that learns from half of the episodes wins on the
-    other half. The evidence must have every row."""
+    other half. One that had to be shrunk far to be stable is beaten too. The evidence must have every row."""
     log, run, offset = problem.log, problem.run, problem.offsets(2)
     residual = torch.stack([each.residual for each in evidence]).repeat_interleave(2, 0).nan_to_num()
     residual = residual / residual.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-3)
@@ -62,12 +63,25 @@ def beaten(problem: Problem, evidence: Sequence[Evidence], width: int) -> list[b
     gains = (gains.to(log.storage).unflatten(0, (-1, 2)) * unseen * mass).sum(1)
     by_block = gains.new_zeros(len(gains), log.n_blocks).index_add_(1, log.block[rows], gains)
     error = (by_block - by_block.mean(-1, keepdim=True)).norm(dim=-1)
-    wins: list[bool] = (by_block.sum(-1) > SIGNIFICANT * error).tolist()
-    return wins
+    wins = (by_block.sum(-1) > SIGNIFICANT * error).tolist()
+    return [won or each.noise > float(each.errors.norm()) for won, each in zip(wins, evidence, strict=True)]
+
+
+def closer_fit(linear: Fit, neural: Fit, critics: Critics, k: int, density: Tensor) -> Fit:
+    """Of a linear critic that was beaten, and policy k's network."""
+    if linear.evidence is None or (
+        not neural.failure and _network_is_closer(critics, k, linear.evidence, density)
+    ):
+        return neural
+    # The linear critic is known to miss something, and the network shows how much that could matter.
+    gap = 0.0 if neural.failure else (neural.value - linear.value) / critics.problem.log.reward_unit
+    return replace(
+        linear, evidence=replace(linear.evidence, noise=math.hypot(linear.evidence.noise, gap / 4))
+    )
 
 
 @torch.no_grad()
-def network_is_closer(critics: Critics, k: int, linear: Evidence, density: Tensor) -> bool:
+def _network_is_closer(critics: Critics, k: int, linear: Evidence, density: Tensor) -> bool:
     """Both critics against one target, the mean of theirs: its own residual would favour the flatter one."""
     problem, log, replicas = critics.problem, critics.problem.log, critics.replicas
     assert linear.onward is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,14 @@ from deep_minmax.fitting.fit import Evidence, Fit, Saved, checked
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.fitting.recursion import Recursion, spectral_radius
 from deep_minmax.fitting.table import solve_table
-from deep_minmax.learning.basis import Basis, action_code
+from deep_minmax.learning.basis import FEW_COLUMNS, FEWEST_COLUMNS, Basis, action_code
 from deep_minmax.learning.sampling import thin
 
 MOST_ROWS = 2**17  # A larger log is solved on this many, and the rest correct the answer.
 FOLDS = 4
 # Ridge penalties by block of `Basis.blocks`, in rows. Only the constant's isn't chosen.
-FIRST_PENALTIES = (0.0, 10.0, 10.0, 100.0, 1e3, 100.0, 1e3)
+FIRST_PENALTIES = (0.0, 10.0, 10.0, 100.0, 1e3, 100.0, 1e3, 1e3)
+_FOCUSES = (1, 2, FEWEST_COLUMNS, 6, FEW_COLUMNS)
 _ROUNDING = 2e-6  # Per row: the least penalty that outweighs float32's errors in the sums.
 _STEADYING = (1, 1e1, 1e2, 1e3, 1e5, 1e9)
 
@@ -35,51 +36,125 @@ class _Part(NamedTuple):
     ending: Tensor
 
 
-class _Sums:
-    """Σ φ·(φ, γφ′, r, the payoff of ending) over each fold's rows."""
+@dataclass(frozen=True)
+class _Features:
+    """φ for one policy."""
 
-    def __init__(self, problem: Problem, rows: Tensor, sizes: list[int]) -> None:
-        self.sizes, self.rows, size = sizes, len(rows), sum(sizes)
-        sums = torch.zeros(FOLDS, size, 2 * size + 2, dtype=torch.float64, device=problem.run.device)
-        for fold, total in enumerate(sums):
-            for part in _parts(problem, rows[problem.log.fold[rows] % FOLDS == fold]):
-                total += part.now.T @ torch.column_stack(part)
-        self.folds, self.total = sums.cpu(), sums.sum(0).cpu()
+    problem: Problem
+    basis: Basis
 
-    def ridge(self, penalties: Array) -> Tensor:
-        least = _ROUNDING * self.rows * np.array([0.01] + [1] * (len(penalties) - 1))
-        return torch.tensor(np.repeat(penalties + least, self.sizes)).diag()
+    def inputs(self, state: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """What the basis takes besides the state: of (s, a), or without `action`, its expectation over π."""
+        log, choices, mean = self.problem.log, self.problem.choices, self.problem.choices.mean(state)
+        if action is not None or log.is_discrete:
+            code = action_code(choices.chances(state) if action is None else action, mean, log.is_discrete)
+        else:
+            codes = action_code(choices.options(state), mean[:, None], False)
+            code = (choices.chances(state)[..., None] * codes).sum(1)
+        return log.state_step[state], code, mean
 
-    def backup(self, penalties: Array) -> tuple[Tensor, Tensor]:
-        """The inverse of the penalised Gram matrix, and the regression of (γφ′, r, the payoff) on φ."""
-        inverse = torch.linalg.inv(self.total[:, : len(self.total)] + self.ridge(penalties))
-        return inverse, inverse @ self.total[:, len(inverse) :]
+    def blocks(self, state: Tensor, action: Tensor | None = None) -> list[Tensor]:
+        return self.basis.blocks(self.problem.log.states[state], *self.inputs(state, action))
 
-    def best_penalties(self, theta: Array) -> Array:
-        """By held-out error against one fixed target. The Bellman residual would favour flat critics."""
-        size = len(theta)
-        grams, moments = (
-            self.folds[..., :size],
-            self.folds[..., size:] @ torch.tensor([*theta, 1, 1])[:, None],
+    def __call__(self, state: Tensor, action: Tensor | None = None) -> Tensor:
+        return torch.cat(self.blocks(state, action), -1).to(self.problem.run.device)
+
+    def parts(self, rows: Tensor) -> Iterator[_Part]:
+        problem, log, device = self.problem, self.problem.log, self.problem.run.device
+        for own in rows.split(chunk_rows(device)) if len(rows) else ():
+            going_on = log.discount[own] * problem.staying(log.next_state[own])
+            yield _Part(
+                self(log.state[own], log.action[own]),
+                self(log.next_state[own]).mul_(going_on[:, None].to(device)),
+                log.reward[own].to(device),
+                ((log.discount[own] - going_on) * problem.payoff).to(device),
+            )
+
+
+class _Game:
+    """The game on some rows, from the sums of φ·(φ, γφ′, r, the payoff of ending) over each fold."""
+
+    def __init__(self, features: _Features, rows: Tensor) -> None:
+        problem, device = features.problem, features.problem.run.device
+        self.features, self.log, log = features, problem.log, problem.log
+        self.sizes = [block.shape[1] for block in features.blocks(log.starts[:1])]
+        size, self.least = (
+            sum(self.sizes),
+            _ROUNDING * len(rows) * np.array([0.01] + [1] * (len(self.sizes) - 1)),
         )
-        others = self.total[:, :size] - grams
+        sums = torch.zeros(FOLDS, size, 2 * size + 2, dtype=torch.float64, device=device)
+        for fold, total in enumerate(sums):
+            for part in features.parts(rows[log.fold[rows] % FOLDS == fold]):
+                total += part.now.T @ torch.column_stack(part)
+        self.grams, self.targets = sums.cpu().tensor_split([size], -1)
+        self.gram = self.grams.sum(0)
+        starts = [
+            problem.staying(s).to(device) @ features(s) for s in log.starts.split(chunk_rows(device))
+        ]
+        self.start = (torch.stack(starts).double().sum(0) / len(log.starts)).cpu().numpy()
 
-        def error(penalties: Array) -> float:
-            factor = torch.linalg.cholesky_ex(others + self.ridge(penalties))[0]
-            fitted = torch.cholesky_solve(moments.sum(0) - moments, factor)
-            return float((fitted * (grams @ fitted - 2 * moments)).sum().nan_to_num(math.inf))
+        # Held-out error against one fixed target compares fairly. The Bellman residual would favour flat critics.
+        first = self.steady(np.array(FIRST_PENALTIES))[0].values
+        self.moments = self.targets @ torch.tensor([*first[2 * len(first) // 3], 1, 1])[:, None]
+        self.penalties = self._best_penalties()
 
+    def solve(self, penalties: Array) -> tuple[Recursion, Tensor, bool]:
+        """Also gives the inverse of the penalised Gram matrix, and whether the backups contract as true ones do."""
+        log, inverse = self.log, torch.linalg.inv(self.gram + self._ridge(penalties))
+        backup = inverse @ self.targets.sum(0)
+        is_stable = spectral_radius(backup[:, :-2]) <= (1 + log.gamma) / 2 + 0.2 / (log.horizon or 1000)
+        gain, payoff = backup[:, -2:].T.numpy()
+        return Recursion.solve(log, backup[:, :-2].numpy(), gain, payoff, self.start), inverse, is_stable
+
+    def steady(self, penalties: Array) -> tuple[Recursion, Tensor, float]:
+        """Shrunk further until it is stable. Also gives how far that moved the value."""
+        values = []
+        for factor in _STEADYING:
+            solved, inverse, is_stable = self.solve(factor * penalties)
+            with np.errstate(all="ignore"):
+                values.append(
+                    float(np.clip(np.nan_to_num(solved.values[-1] @ self.start), *self.log.value_range))
+                )
+            if is_stable:
+                break
+        return solved, inverse, abs(values[-1] - values[0])
+
+    def focus(self) -> list[int] | None:
+        """The few directions of the state that predict held-out targets best, if they do better than all."""
+        uses = self.features.basis.uses(*self.features.inputs(self.log.starts[:1])).cpu()
+        inverse = torch.linalg.inv(self.gram + self._ridge(self.penalties))
+        theta = (inverse @ self.moments.sum(0))[:, 0]
+        # What leaving a direction out would add to the penalised squared error.
+        gains = [theta[own] @ torch.linalg.solve(inverse[own][:, own], theta[own]) for own in uses]
+        ranked = torch.stack(gains).argsort(descending=True)
+        errors = {
+            count: self._held_out_error(self.penalties, ~uses[ranked[count:]].any(0))
+            for count in (*(each for each in _FOCUSES if each < len(uses)), len(uses))
+        }
+        best = min(errors, key=errors.__getitem__)
+        return sorted(ranked[:best].tolist()) if best < len(uses) else None
+
+    def _ridge(self, penalties: Array) -> Tensor:
+        return torch.tensor(np.repeat(penalties + self.least, self.sizes)).diag()
+
+    def _held_out_error(self, penalties: Array, kept: Tensor | slice = slice(None)) -> float:
+        """Up to a constant, with only the `kept` features."""
+        grams, moments = self.grams[:, kept][..., kept], self.moments[:, kept]
+        factor = torch.linalg.cholesky_ex((self.gram + self._ridge(penalties))[kept][:, kept] - grams)[0]
+        fitted = torch.cholesky_solve(moments.sum(0) - moments, factor)
+        return float((fitted * (grams @ fitted - 2 * moments)).sum().nan_to_num(math.inf))
+
+    def _best_penalties(self) -> Array:
+        """One block at a time, by factors of ten."""
         best = np.array(FIRST_PENALTIES)
-        least = error(best)
+        least = self._held_out_error(best)
         for block in (block for block in range(len(best) - 1, 0, -1) if self.sizes[block]):
             for factor in (10, 0.1):
-                before = least
+                before, step = least, np.where(np.arange(len(best)) == block, factor, 1)
                 while (
-                    1 <= (trial := np.where(np.arange(len(best)) == block, factor * best, best))[block] <= 1e6
+                    1 <= (best * step)[block] <= 1e6 and (found := self._held_out_error(best * step)) < least
                 ):
-                    if not (found := error(trial)) < least:
-                        break
-                    best, least = trial, found
+                    best, least = best * step, found
                 if least < before:
                     break
         return best
@@ -88,24 +163,16 @@ class _Sums:
 def solve_linear(problem: Problem) -> Fit:
     """For a problem of one policy."""
     log, device = problem.log, problem.run.device
-    everything = torch.arange(len(log), device=problem.storage)
+    everything, starts = (
+        torch.arange(len(log), device=problem.storage),
+        log.starts.split(chunk_rows(device)),
+    )
     rows, _ = thin(torch.ones_like(log.reward), MOST_ROWS, "linear", problem.run.seed)
-    sums = _Sums(problem, rows, [block.shape[1] for block in _blocks(problem, log.starts[:1])])
-    starts = log.starts.split(chunk_rows(device))
-    start = torch.stack([problem.staying(each).to(device) @ _features(problem, each) for each in starts])
-    start = start.double().sum(0).cpu() / len(log.starts)
-
-    def steady(penalties: Array) -> tuple[Recursion, Tensor]:
-        """LSTD may be unstable. True backups contract by γ, so it is shrunk until its own nearly do."""
-        for factor in _STEADYING:
-            inverse, backup = sums.backup(factor * penalties)
-            if spectral_radius(backup[:, :-2]) <= (1 + log.gamma) / 2 + 0.2 / (log.horizon or 1000):
-                break
-        gain, payoff = backup[:, -2:].T.numpy()
-        return Recursion.solve(log, backup[:, :-2].numpy(), gain, payoff, start.numpy()), inverse
-
-    first, _ = steady(np.array(FIRST_PENALTIES))
-    solved, inverse = steady(sums.best_penalties(first.values[2 * len(first.values) // 3]))
+    game = _Game(_Features(problem, Basis.of(log)), rows)
+    # The log's own actions need no fine features, as their critic is never asked about others.
+    if problem.policies and game.features.basis.main.shape[1] > FEWEST_COLUMNS and (focus := game.focus()):
+        game = _Game(_Features(problem, Basis.of(log, focus)), rows)
+    features, (solved, inverse, steadying) = game.features, game.steady(game.penalties)
     theta, shares = (
         torch.tensor(each, dtype=torch.float32).to(device) for each in (solved.values, solved.shares)
     )
@@ -120,30 +187,36 @@ def solve_linear(problem: Problem) -> Fit:
         )
 
     found, done, times = [], 0, solved.times(log, everything)
-    for part in _parts(problem, everything):
+    for part in features.parts(everything):
         now, done = times[done : done + len(part.now)], done + len(part.now)
         then, weights = np.maximum(now - 1, 0), part.now @ betas.T
         onward = (part.onward * theta[then]).sum(-1) + part.ending * shares[then]
         residual = (part.now * theta[now]).sum(-1) - part.reward - onward
         found.append(torch.stack([weights.sum(-1), residual, (weights * residuals(part)).sum(-1), onward]))
     weight, residual, errors, onward = torch.cat(found, 1).to(problem.storage)
-    at_starts = torch.cat([_features(problem, each) @ theta[-1] for each in starts])
+    at_starts = torch.cat([features(each) @ theta[-1] for each in starts])
     start_values = problem.from_starts(at_starts.to(problem.storage))
     correction = float(errors.sum()) if len(rows) < len(log) else 0.0
     # Residuals of fitted rows are too small, by about the share of the rows that went into fitting.
-    used = float((inverse * sums.total[:, : len(inverse)]).sum()) / len(log)
+    used = float((inverse * game.gram).sum()) / len(log)
     growth = 1 / max(1 - used, 0.1)
     errors = growth * (errors - weight * correction / weight.sum().clamp(min=1e-9))
     evidence = Evidence(
-        everything, weight, growth * residual, start_values - correction, timed_errors=errors, onward=onward
+        everything,
+        weight,
+        growth * residual,
+        start_values - correction,
+        noise=steadying / 2,
+        timed_errors=errors,
+        onward=onward,
     )
 
     def saved() -> Saved:
-        tensors = {f"basis.{name}": getattr(Basis.of(log), name) for name in Basis.__dataclass_fields__}
+        tensors = {f"basis.{name}": getattr(features.basis, name) for name in Basis.__dataclass_fields__}
         # A query of the ratio names no step, so the weights are projected on features without the clock.
         some = rows[:: len(rows) // 2**14 + 1]
         timeless = replace(problem, log=replace(log, state_step=0 * log.state_step))
-        x = _features(timeless, log.state[some], log.action[some]).cpu().double()
+        x = replace(features, problem=timeless)(log.state[some], log.action[some]).cpu().double()
         moments = x.T @ (weight[some] / weight.mean()).cpu().double()
         ratio = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), moments).float()
         tensors |= {"q": theta[solved.knots()], "ratio": ratio}
@@ -166,34 +239,6 @@ def with_propensities(problem: Problem, fit: Fit) -> Fit:
     start_values = evidence.start_values - bias * float(weight.sum())
     evidence = Evidence(evidence.rows, weight, evidence.residual - bias, start_values, onward=evidence.onward)
     return replace(checked(log, float(start_values.mean()), evidence=evidence), networks=fit.networks)
-
-
-def _blocks(problem: Problem, state: Tensor, action: Tensor | None = None) -> list[Tensor]:
-    """Of (s, a), or without `action`, their expectation over π."""
-    log, choices, mean = problem.log, problem.choices, problem.choices.mean(state)
-    if action is not None or log.is_discrete:
-        code = action_code(choices.chances(state) if action is None else action, mean, log.is_discrete)
-    else:
-        code = (
-            choices.chances(state)[..., None] * action_code(choices.options(state), mean[:, None], False)
-        ).sum(1)
-    return Basis.of(log).blocks(log.states[state], log.state_step[state], code, mean)
-
-
-def _features(problem: Problem, state: Tensor, action: Tensor | None = None) -> Tensor:
-    return torch.cat(_blocks(problem, state, action), -1).to(problem.run.device)
-
-
-def _parts(problem: Problem, rows: Tensor) -> Iterator[_Part]:
-    log, device = problem.log, problem.run.device
-    for own in rows.split(chunk_rows(device)) if len(rows) else ():
-        going_on = log.discount[own] * problem.staying(log.next_state[own])
-        yield _Part(
-            _features(problem, log.state[own], log.action[own]),
-            _features(problem, log.next_state[own]).mul_(going_on[:, None].to(device)),
-            log.reward[own].to(device),
-            ((log.discount[own] - going_on) * problem.payoff).to(device),
-        )
 
 
 def solve_closed_form(problem: Problem) -> Fit:

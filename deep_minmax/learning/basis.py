@@ -1,6 +1,7 @@
 """Fixed features for linear critics, in blocks that are shrunk separately."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,7 +13,7 @@ from deep_minmax.learning.networks import closeness
 
 MOST_COLUMNS = 256  # A wider state is read through its leading principal components.
 MOST_INTERACTIONS = 320
-FEW_COLUMNS = 12  # Up to this many, each gets more bends, and its products with the others.
+FEWEST_COLUMNS, FEW_COLUMNS = 3, 12  # Up to these, each gets more bends, and its products with the others.
 FARTHEST = 4.0  # In spreads. Products of outliers would decide the whole fit.
 CLOCK_COLUMNS = 3
 
@@ -35,22 +36,27 @@ def action_code(action: Tensor, policy_mean: Tensor, is_discrete: bool) -> Tenso
 
 @dataclass(frozen=True)
 class Basis:
-    main: Tensor  # [F, D]: the directions of the state that are used.
-    mixed: Tensor  # [D, M]: those of them that interact with the action.
-    smooth: Tensor  # Indices of the directions with more than two values.
+    main: Tensor  # [F, D]: the directions of the state that get every kind of feature.
+    minor: Tensor  # [F, R]: those that only enter linearly.
+    mixed: Tensor  # [D, M]: the main directions that interact with the action.
+    smooth: Tensor  # Indices of the main directions that have more than two values.
+    knots: Tensor  # [knots, len(smooth)]: where those may bend.
 
     @classmethod
-    def of(cls, log: Log) -> Self:
-        if cls not in log.shared:
-            sample = log.states[:: max(1, len(log.states) * log.states.shape[1] // 2**22)].cpu()
-            main = _leading(sample, MOST_COLUMNS)
-            z = sample @ main
-            is_smooth = ((z > z.amin(0)) & (z < z.amax(0))).any(0)
-            mixed = _leading(z, max(MOST_INTERACTIONS // log.action.shape[1] - CLOCK_COLUMNS, 0))
-            log.shared[cls] = cls(
-                *(each.to(log.storage) for each in (main, mixed, is_smooth.nonzero()[:, 0]))
+    def of(cls, log: Log, focus: Sequence[int] | None = None) -> Self:
+        """With `focus`, only those directions are main ones. The fewer they are, the finer their features."""
+        if (key := (cls, focus and tuple(focus))) not in log.shared:
+            sample = log.states[:: max(1, len(log.states) * max(log.states.shape[1], 64) // 2**22)].cpu()
+            directions = _leading(sample, MOST_COLUMNS)
+            is_main = torch.isin(
+                every := torch.arange(directions.shape[1]), torch.tensor(focus or every.tolist())
             )
-        basis: Self = log.shared[cls]
+            z = sample @ directions[:, is_main]
+            smooth = ((z > z.amin(0)) & (z < z.amax(0))).any(0).nonzero()[:, 0]
+            mixed = _leading(z, max(MOST_INTERACTIONS // log.action.shape[1] - CLOCK_COLUMNS, 0))
+            parts = directions[:, is_main], directions[:, ~is_main], mixed, smooth, _knots(z[:, smooth])
+            log.shared[key] = cls(*(each.to(log.storage) for each in parts))
+        basis: Self = log.shared[key]
         return basis
 
     @cached_property
@@ -64,14 +70,15 @@ class Basis:
         return torch.cat([z.new_ones(len(z), 1), z, self._bends(z)], -1)
 
     def blocks(self, state: Tensor, step: Tensor, code: Tensor, policy_mean: Tensor) -> list[Tensor]:
-        """The constant, the main effects, the action, bends, products, and the action times both."""
-        z, time, action = state @ self.main, clock(step), code[:, : policy_mean.shape[1]]
-        bends, near = self._bends(z), z.clamp(-FARTHEST, FARTHEST)
+        """The constant, main effects, the action, bends, products, the action times both, and minor effects."""
+        z, time, size = state @ self.main, clock(step), policy_mean.shape[1]
+        bends, near, action = self._bends(z), z.clamp(-FARTHEST, FARTHEST), code[:, :size]
+        # Of a continuous action, the squared gap from the policy's too.
+        curved = torch.cat([action, code[:, 2 * size : 3 * size]], -1) if code.shape[1] > size + 1 else action
 
-        def by_action(columns: Tensor) -> Tensor:
-            room = MOST_INTERACTIONS // action.shape[1]
-            columns = columns if columns.shape[1] <= room else columns[:, :0]
-            return (action[:, :, None] * columns[:, None]).flatten(1)
+        def times(first: Tensor, second: Tensor) -> Tensor:
+            fits = first.shape[1] * second.shape[1] <= MOST_INTERACTIONS
+            return (first[:, :, None] * second[:, None, : second.shape[1] * fits]).flatten(1)
 
         return [
             z.new_ones(len(z), 1),
@@ -79,15 +86,35 @@ class Basis:
             torch.cat([code, policy_mean], -1),
             bends,
             near[:, self._pairs[0]] * near[:, self._pairs[1]],
-            by_action(torch.cat([z @ self.mixed, time - 2], -1)),
-            by_action(bends),
+            times(action, torch.cat([z @ self.mixed, time - 2], -1)),
+            times(curved if len(self.smooth) <= FEWEST_COLUMNS else action, bends),
+            state @ self.minor,
         ]
 
+    def uses(self, step: Tensor, code: Tensor, policy_mean: Tensor) -> Tensor:
+        """[D, features] bool: the features that depend on each main direction. The arguments are one row's."""
+        size = self.main.shape[1]
+        moves = torch.cat([torch.zeros(1, size), 20 * torch.eye(size), -20 * torch.eye(size)]).to(code.device)
+        own = replace(self, main=torch.eye(size, device=code.device), minor=self.minor[:size, :0])
+        others = (each.expand(len(moves), *each.shape[1:]) for each in (step, code * 0 + 1, policy_mean))
+        features = torch.cat(own.blocks(moves + 0.1, *others), -1)
+        return (features[1:] != features[0]).unflatten(0, (2, size)).any(0)
+
     def _bends(self, z: Tensor) -> Tensor:
-        z = z[:, self.smooth]
-        knots = (0.6,) if len(self.smooth) > FEW_COLUMNS else (0.6, 1.3)
-        bends = [(side * z - knot).relu() for knot in knots for side in (1, -1)]
-        return torch.cat(bends + [z.abs()] * (len(knots) - 1), -1)
+        """Each is 0 on the side of its knot that has the mean."""
+        return ((z[:, None, self.smooth] - self.knots) * (1 - 2 * (self.knots < 0))).relu_().flatten(1)
+
+
+def _knots(sample: Tensor) -> Tensor:
+    """Halfway between even shares of the rows and of the range, which a policy may visit in either way."""
+    count = 13 if sample.shape[1] <= FEWEST_COLUMNS else 5 if sample.shape[1] <= FEW_COLUMNS else 2
+    shares = torch.arange(1, count + 1) / (count + 1)
+    ordered = sample.sort(0).values
+    by_rows = ordered[(shares * len(sample)).long()]
+    if count == 2:
+        return by_rows
+    low, high = ordered[len(sample) // 2000], ordered[-1 - len(sample) // 2000]
+    return (by_rows + low.lerp(high, shares[:, None])) / 2
 
 
 def _leading(sample: Tensor, count: int) -> Tensor:

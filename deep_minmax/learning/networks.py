@@ -62,9 +62,9 @@ class Stack(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.biases[-1], self.features(x), self.weights[-1])
 
-    def column_sizes(self) -> Tensor:
-        """The sum over the inputs of the norm of each one's weights: a group lasso. [K]."""
-        sizes: Tensor = torch.linalg.vector_norm(self.weights[0], dim=-1)
+    def column_sizes(self, columns: int) -> Tensor:
+        """The sum over the first inputs of the norm of each one's weights: a group lasso. [K]."""
+        sizes: Tensor = torch.linalg.vector_norm(self.weights[0][:, :columns], dim=-1)
         return sizes.sum(-1)
 
     @classmethod

@@ -36,6 +36,7 @@ class Prediction(NamedTuple):
     mean: Tensor  # For a category's columns, the logits of its next value.
     log_scale: Tensor  # Of the mean's absolute error.
     end_logit: Tensor
+    last_reward: Tensor  # If the episode ends. The outcome's reward is for going on.
 
 
 class Steps(NamedTuple):
@@ -43,8 +44,9 @@ class Steps(NamedTuple):
 
     pair: Tensor
     outcome: Tensor
-    known: Tensor  # 0 for categories, and for the state after an end, which logs often lack.
+    known: Tensor  # 0 for categories, and where the episode ends, as logs often lack that last state.
     ended: Tensor
+    last_reward: Tensor
     next_state: Tensor
 
     def errors(self, prediction: Prediction) -> Tensor:
@@ -60,9 +62,9 @@ class StepNetwork(Stack):
         for weight, bias in list(zip(self.weights, self.biases, strict=True))[1:-1]:
             x = x + silu(torch.baddbmm(bias.to(dtype), x, weight.to(dtype)))
         out = self.biases[-1] + x @ self.weights[-1].to(dtype)
-        mean, scale, end = out.split(out.shape[-1] // 2, -1)
+        mean, scale, end = out.split([out.shape[-1] // 2 - 1] * 2 + [2], -1)
         # Scales stay within e⁻⁷ to e, and endings start out rare.
-        return Prediction(mean, 4 * (scale / 4 + 0.7).tanh() - 3, 3 * end[..., 0] - 5)
+        return Prediction(mean, 4 * (scale / 4 + 0.7).tanh() - 3, 3 * end[..., 0] - 5, end[..., 1])
 
 
 def default_steps(log: Log) -> int:
@@ -92,15 +94,13 @@ class Dynamics:
         ]
         going_on = sample_rows(~self.ended + 1e-9, _DONORS, "changes", run.seed)
         change = log.states[log.next_state[going_on]] - log.states[log.state[going_on]]
-        pairs = zip(
-            *(torch.std_mean(each, 0, correction=0) for each in (change, log.reward[:, None])), strict=True
-        )
-        spread, self.mean = (torch.cat(each).to(device) for each in pairs)
+        outcome = torch.column_stack([change, log.reward[going_on]]).to(device)
+        spread, self.mean = torch.std_mean(outcome, 0, correction=0)
         # Rounding alone moves a counter's steps apart, and is nothing to learn.
-        self.spread, self._scored = (
-            spread.clamp(min=1e-4),
-            (spread > 1e-4) / (spread > 1e-4).sum().clamp(min=1),
-        )
+        self.spread, varies = spread.clamp(min=1e-4), spread > 1e-4
+        self._scored = varies / varies.sum().clamp(min=1)
+        last = log.reward[self.ended] if self.can_end else log.reward
+        self.last_mean, self.last_spread = float(last.mean()), max(float(last.std(correction=0)), 1e-4)
         self.is_number = torch.tensor(np.append(is_number, True), device=device)
         self.low, self.high = (each.to(device) for each in log.states.aminmax(dim=0))
         # Many rows at an extreme show a wall, such as a speed limit. Elsewhere the log only happens to stop.
@@ -110,7 +110,7 @@ class Dynamics:
             for side, edge in ((-1, self.low), (1, self.high))
         ]
         self.reward_range = tuple(map(float, log.reward.aminmax()))
-        sizes = [change.shape[1] + log.action.shape[1], *[width] * DEPTH, 2 * len(self.mean) + 1]
+        sizes = [change.shape[1] + log.action.shape[1], *[width] * DEPTH, 2 * len(self.mean) + 2]
         self.network = StepNetwork([derive_seed("dynamics", run.seed, i) for i in range(members)], sizes)
         self.network.to(device)
 
@@ -150,14 +150,16 @@ class Dynamics:
         pair, ended, onward = (each.to(self.run.device) for each in parts)
         change = onward - pair[..., : onward.shape[-1]]
         outcome = torch.cat([change, log.reward[rows].to(pair.device)[..., None]], -1)
-        known = self.is_number.float().repeat(*ended.shape, 1)
-        known[..., :-1] *= 1 - ended[..., None]
-        return Steps(pair, (outcome - self.mean) / self.spread, known, ended, onward)
+        known, last = (
+            self.is_number * (1 - ended[..., None]),
+            (outcome[..., -1] - self.last_mean) / self.last_spread,
+        )
+        return Steps(pair, (outcome - self.mean) / self.spread * known, known, ended, last * ended, onward)
 
     @torch.no_grad()
     def step(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Next states, rewards and discounts, each row of [members, B, ...] in its own member."""
-        mean, log_scale, end = self.network.predict(pair_inputs(state, action, None))
+        mean, log_scale, end, last = self.network.predict(pair_inputs(state, action, None))
         donor = torch.randint(len(self.noise), state.shape[:2]).to(state.device)
         gain = (log_scale - embedding(donor, self.noise_scale)).clamp_(max=MOST_NOISE_GAIN).exp_()
         outcome = torch.addcmul(self.mean, mean.addcmul(embedding(donor, self.noise), gain), self.spread)
@@ -168,7 +170,8 @@ class Dynamics:
             is_drawn = drawn == torch.arange(len(group), device=state.device)
             onward[..., group] = torch.where(is_drawn, self.high[group], self.low[group])
         going_on = (-end).sigmoid_() if self.can_end else torch.ones_like(end)
-        return onward, outcome[..., -1].clamp(*self.reward_range), self.log.gamma * going_on
+        reward = (self.last_mean + self.last_spread * last).lerp(outcome[..., -1], going_on)
+        return onward, reward.clamp_(*self.reward_range), self.log.gamma * going_on
 
     @torch.no_grad()
     def disagreement(self, state: Tensor, action: Tensor) -> Tensor:
@@ -253,4 +256,5 @@ def _step_loss(prediction: Prediction, rows: Steps) -> Tensor:
         # The slope of a Laplace likelihood in the log of its scale.
         slope = (1 - (errors.abs() / scale).clamp(max=_OUTLIER)) * rows.known
     ending = binary_cross_entropy_with_logits(prediction.end_logit, rows.ended, reduction="none")
+    ending = ending + (prediction.last_reward - rows.last_reward).square() * rows.ended
     return squared / (2 * size) + _SCALE_WEIGHT * (slope * prediction.log_scale).mean(-1) + ending

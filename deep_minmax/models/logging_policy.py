@@ -72,7 +72,7 @@ class LoggingPolicy:
             return -self._log_likelihood(network(rows.state), rows.action).mean(-1)
 
         def loss(rows: _Rows, _: int) -> Tensor:
-            return surprise(rows) + SPARSITY / math.sqrt(len(log)) * network.column_sizes()
+            return surprise(rows) + SPARSITY / math.sqrt(len(log)) * network.column_sizes(sizes[0])
 
         count = min(_ROWS_IN_READINGS, len(log))
         unseen = logged(
