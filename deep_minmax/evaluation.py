@@ -155,6 +155,8 @@ def evaluate(
         run = Run(seed, where, reduced_precision, folder.claim_checkpoint if folder else None, observers)
         run = _with_cache(run, cache, identity, log)
         estimation = Estimation(log, run, kind, possible, intervals, data, np.arange(data.n_episodes))
+        if return_range is not None:
+            _check_against_the_log(possible, estimation.logging_policy())
         estimates = on_unseen_episodes(estimation, trained, chosen, size, groups, notes)
         names = [policy.name for policy in trained]
         estimates.sort(key=lambda each: (list(chosen).index(each.estimator), names.index(each.policy)))
@@ -211,6 +213,15 @@ def _reference_scores(
     """They are returns of whole episodes, so they say nothing of another horizon."""
     scores = data.origin.reference_scores
     return scores if scores and step_limit(data, env) in (None, horizon) else None
+
+
+def _check_against_the_log(given: tuple[float, float], logged: Measured) -> None:
+    slack = 3 * np.nan_to_num(logged.standard_error) + 1e-4 * (given[1] - given[0])
+    if not given[0] - slack - logged.unknown_above <= logged.value <= given[1] + slack + logged.unknown_below:
+        raise InputError(
+            f"return_range is {list(given)}, but the log's own episodes return {number(logged.value)} on "
+            "average. Give the range of whole discounted returns, not of single rewards."
+        )
 
 
 def _with_cache(run: Run, cache: str | Path | None, identity: Identity, log: Log) -> Run:

@@ -46,7 +46,10 @@ class Assessment:
     @property
     def interval(self) -> tuple[float, float]:
         margin, (below, above) = math.hypot(self.sampling, self.fitting), self.unknown
-        low, high = min(self.return_range[0], self.value), max(self.return_range[1], self.value)
+        low, high = self.return_range
+        if not low - margin <= self.value <= high + margin:  # The log itself says that the range is wrong.
+            low, high = -math.inf, math.inf
+        low, high = min(low, self.value), max(high, self.value)
         return max(self.value - below - margin, low), min(self.value + above + margin, high)
 
     def around(self, value: float) -> Self:

@@ -81,7 +81,15 @@ class Networks:
         code = action_code(taken, mean, not self.units.scales.action_mean.is_floating_point())
         basis = Basis(**part_of(self.tensors, "basis"))
         return (
-            torch.cat(basis.blocks(self.units.states(rows), torch.full((len(rows),), step), code, mean), -1)
+            torch.cat(
+                basis.blocks(
+                    self.units.states(rows),
+                    torch.full((len(rows),), min(step, self.details["last_step"])),
+                    code,
+                    mean,
+                ),
+                -1,
+            )
             @ coefficients
         )
 

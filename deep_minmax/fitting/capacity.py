@@ -74,9 +74,12 @@ def closer_fit(linear: Fit, neural: Fit, critics: Critics, k: int, density: Tens
     ):
         return neural
     # The linear critic is known to miss something, and the network shows how much that could matter.
+    # As the worse of the two, it can't do more than triple the variance.
     gap = 0.0 if neural.failure else (neural.value - linear.value) / critics.problem.log.reward_unit
+    most = 1.4 * float(linear.evidence.errors.norm())
     return replace(
-        linear, evidence=replace(linear.evidence, noise=math.hypot(linear.evidence.noise, gap / 4))
+        linear,
+        evidence=replace(linear.evidence, noise=math.hypot(linear.evidence.noise, min(abs(gap) / 4, most))),
     )
 
 

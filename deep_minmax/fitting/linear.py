@@ -88,9 +88,7 @@ class _Game:
                 total += part.now.T @ torch.column_stack(part)
         self.grams, self.targets = sums.cpu().tensor_split([size], -1)
         self.gram = self.grams.sum(0)
-        starts = [
-            problem.staying(s).to(device) @ features(s) for s in log.starts.split(chunk_rows(device))
-        ]
+        starts = [problem.staying(s).to(device) @ features(s) for s in log.starts.split(chunk_rows(device))]
         self.start = (torch.stack(starts).double().sum(0) / len(log.starts)).cpu().numpy()
 
         # Held-out error against one fixed target compares fairly. The Bellman residual would favour flat critics.
@@ -220,7 +218,10 @@ def solve_linear(problem: Problem) -> Fit:
         moments = x.T @ (weight[some] / weight.mean()).cpu().double()
         ratio = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), moments).float()
         tensors |= {"q": theta[solved.knots()], "ratio": ratio}
-        return tensors | {"knots": torch.tensor(solved.knots())}, {"critic": "linear"}
+        return tensors | {"knots": torch.tensor(solved.knots())}, {
+            "critic": "linear",
+            "last_step": int(log.state_step.max()),
+        }
 
     return checked(log, float(evidence.start_values.mean()), evidence=evidence, networks=saved)
 

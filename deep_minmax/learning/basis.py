@@ -73,8 +73,8 @@ class Basis:
         """The constant, main effects, the action, bends, products, the action times both, and minor effects."""
         z, time, size = state @ self.main, clock(step), policy_mean.shape[1]
         bends, near, action = self._bends(z), z.clamp(-FARTHEST, FARTHEST), code[:, :size]
-        # Of a continuous action, the squared gap from the policy's too.
-        curved = torch.cat([action, code[:, 2 * size : 3 * size]], -1) if code.shape[1] > size + 1 else action
+        # Of a continuous action, its nearness to the policy's too.
+        curved = torch.cat([action, code[:, 2 * size :]], -1) if code.shape[1] > size + 1 else action
 
         def times(first: Tensor, second: Tensor) -> Tensor:
             fits = first.shape[1] * second.shape[1] <= MOST_INTERACTIONS

@@ -77,7 +77,7 @@ class Log:
     effective_horizon: float  # The number of steps that matter: Σ γ^t, or the mean length at γ = 1.
     is_table: bool  # Actions are discrete and states repeat, so equal observations are one state.
     states: Tensor  # [S, F]
-    state_step: Tensor  # [S]: the step of its episode. A table's states have none.
+    state_step: Tensor  # [S]: the step of its episode, up to a last one. A table's states have none.
     state_fold: Tensor  # [S]
     state: Tensor  # [N] indices.
     next_state: Tensor  # [N] indices.
@@ -188,12 +188,18 @@ class Log:
         repeated = np.tile(starts, (math.ceil(FEWEST_START_ROWS / len(starts)), 1))
         rows = StateRows((data.obs, data.next_obs[cut], repeated))
 
-        begins = (data.step % max(1000, round(10 * effective)) == 0) | (np.diff(data.episode, prepend=-1) > 0)
+        begins = (
+            data.step % max(1000 if data.n_episodes >= 2 * FOLDS else 50, round(10 * effective)) == 0
+        ) | (np.diff(data.episode, prepend=-1) > 0)
         block = begins.cumsum() - 1
         part = block if block[-1] + 1 >= FOLDS else np.arange(size) * FOLDS // size
         fold = torch.randperm(part[-1] + 1, generator=generator("folds", seed)).numpy()[part] % FOLDS
         state_fold = np.concatenate([fold, fold[cut], np.arange(len(repeated)) % FOLDS])
         state_step = np.concatenate([data.step, data.step[cut] + 1, np.zeros(len(repeated), int)])
+        # Past its end the log says nothing of time, so its later half is taken for what follows.
+        longest = int(data.step.max()) + 1
+        last_tick = longest // 2 if cut.any() and (horizon or math.inf) > longest else longest
+        state_step = state_step.clip(max=last_tick)
         index, visits = np.arange(len(rows)), None
         if table := _as_table(data, rows):
             index, first = table
