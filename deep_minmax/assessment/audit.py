@@ -108,7 +108,10 @@ def _against_action_ratios(problem: Problem, evidence: Evidence) -> Bias:
         min=0
     )
     if (logged := log.data.action_probability) is None:
-        chance = model.log_likelihood(log.states[state], log.fold[rows], log.action[rows, None])[:, 0].exp()
+        parts = (
+            (log.states[log.state[own]], log.fold[own], log.action[own, None]) for own in rows.split(2**16)
+        )
+        chance = torch.cat([model.log_likelihood(*part) for part in parts])[:, 0].exp()
     else:
         chance = torch.tensor(logged, dtype=torch.float32, device=rows.device)[rows]
     fresh = (
