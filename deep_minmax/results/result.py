@@ -67,7 +67,7 @@ class Result:
         for name in self.estimators if estimator is None else [estimator]:
             for estimate in self._estimates_from(name):
                 if estimate.policy == policy:
-                    return (estimate.within_support or estimate) if within_support else estimate
+                    return _cautious(estimate) if within_support else estimate
         problem = "Name a policy" if policy is None else f"There is no estimate for the policy {policy!r}"
         names = self.policies if estimator is None else [e.policy for e in self._estimates_from(estimator)]
         raise InputError(f"{problem}. Choose from: {', '.join(names)}.")
@@ -190,6 +190,16 @@ class Result:
                 f"There are no estimates from {name!r}. Choose from: {', '.join(self.estimators)}."
             )
         return [estimate for estimate in self.estimates if estimate.estimator == name]
+
+
+def _cautious(estimate: Estimate) -> Estimate:
+    # Only continuous actions have gaps without bounds under confounding.
+    if estimate.within_support is None and estimate.gaps and not estimate.confounding:
+        raise InputError(
+            f"The cautious version of {estimate.policy!r} wasn't estimated, as that would double a run. "
+            "Evaluate dm.within_support(policy, data), or give policy_options.within_support=true."
+        )
+    return estimate.within_support or estimate
 
 
 def _result_file(path: str | Path) -> Path:

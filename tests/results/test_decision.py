@@ -159,3 +159,9 @@ def test_numbers_keep_the_digits_that_their_interval_needs():
         == "10,000.34 (10,000.24 to 10,000.44)"
     )
     assert with_span(estimate("a", -0.2, margins={"sampling": 31.0})) == "0 (-31 to 31)"
+
+
+def test_a_policy_with_gaps_doesnt_stand_in_for_a_cautious_version_that_was_skipped():
+    found = result(estimate("pushy", 3.0, gaps=[Gap("Dose > 2")]))
+    with pytest.raises(InputError, match="wasn't estimated"):
+        found.estimate(within_support=True)
