@@ -17,7 +17,7 @@ from deep_minmax.core.randomness import seeded
 from deep_minmax.data.load import load_dataset
 from deep_minmax.data.spaces import Array, width
 from deep_minmax.data.transitions import Transitions
-from deep_minmax.policies.bound import BoundPolicy, bind_to
+from deep_minmax.policies.bound import CHUNK_ROWS, BoundPolicy, bind_to
 from deep_minmax.policies.choices import bounds
 from deep_minmax.policies.precedent import Precedent
 from deep_minmax.policies.wording import TablePolicy, Wording
@@ -114,7 +114,11 @@ class Cautious(TablePolicy):
             return self.precedent.clone.at(state).sample().where(defers[:, None], own), defers
         if (chances := choice.probabilities()) is None:
             chances = torch.eye(int(space.n))[choice.sample(1)[0] - self._first]
-        vouched, usual = self.precedent.chances(rows, chances, self.limit, self.margin)
+        vouched, usual = torch.empty_like(chances, dtype=torch.bool), torch.empty_like(chances)
+        for part in (slice(first, first + CHUNK_ROWS) for first in range(0, len(rows), CHUNK_ROWS)):
+            vouched[part], usual[part] = self.precedent.chances(
+                rows[part], chances[part], self.limit, self.margin
+            )
         deferred = (chances * ~vouched).sum(-1)
         return chances * vouched + deferred[:, None] * usual, deferred
 

@@ -32,7 +32,8 @@ class Precedent:
             self.model = LoggingPolicy(log, Run(reduced_precision=False), torch.ones_like(log.reward))
         self.clone, self.dtype = Clone(log, self.model), np.result_type(data.obs.dtype, np.float32)
         self.low, self.high = log.states.aminmax(dim=0)
-        self.is_smooth = ((log.states > self.low) & (log.states < self.high)).any(0)
+        between = [((part > self.low) & (part < self.high)).any(0) for part in log.states.split(2**13)]
+        self.is_smooth = torch.stack(between).any(0)
         self.keys, self.counts = pd.Index([]), None
         if log.is_table:
             counts = torch.zeros(len(log.states), log.action.shape[1]).index_add_(0, log.state, log.action)
