@@ -184,14 +184,16 @@ def solve_linear(problem: Problem) -> Fit:
             part.now @ theta[solved.periods].T - part.reward[:, None] - ending - part.onward @ theta[then].T
         )
 
-    found, done, times = [], 0, solved.times(log, everything)
+    # Filled in place: small results kept between large temporaries would fragment the heap.
+    found, done, times = theta.new_empty(4, len(log)), 0, solved.times(log, everything)
     for part in features.parts(everything):
         now, done = times[done : done + len(part.now)], done + len(part.now)
         then, weights = np.maximum(now - 1, 0), part.now @ betas.T
         onward = (part.onward * theta[then]).sum(-1) + part.ending * shares[then]
         residual = (part.now * theta[now]).sum(-1) - part.reward - onward
-        found.append(torch.stack([weights.sum(-1), residual, (weights * residuals(part)).sum(-1), onward]))
-    weight, residual, errors, onward = torch.cat(found, 1).to(problem.storage)
+        errors = (weights * residuals(part)).sum(-1)
+        found[:, done - len(now) : done] = torch.stack([weights.sum(-1), residual, errors, onward])
+    weight, residual, errors, onward = found.to(problem.storage)
     at_starts = torch.cat([features(each) @ theta[-1] for each in starts])
     start_values = problem.from_starts(at_starts.to(problem.storage))
     correction = float(errors.sum()) if len(rows) < len(log) else 0.0
