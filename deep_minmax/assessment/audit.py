@@ -80,12 +80,16 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
     )
     episodes = log.n_blocks * float(effective_share(by_block(log, rows, weight.abs())))
     diagnostics = {name: log.reward_unit * bias.value for name, bias in biases.items()} | {
-        "noise": log.reward_unit * evidence.noise,
+        "other_error": log.reward_unit * evidence.noise,
         "replica_spread": log.reward_unit * spread.value,
         "effective_episodes": episodes,
         "effective_sample_size": len(log) * float(effective_share(by_row)),
     }
     bias = max(each.beyond(NOISE if each is own else SEARCH_NOISE) for each in biases.values())
+    if rival := biases.get("action_bias"):
+        # Short of significance, it counts by its precision beside the estimate's own.
+        variance = float(terms.square().sum())
+        bias = max(bias, abs(rival.value) * variance / (variance + rival.standard_error**2 + 1e-30))
     return Audit(
         terms,
         math.hypot(float(terms.norm()), unseen / 2),

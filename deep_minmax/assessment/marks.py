@@ -61,8 +61,10 @@ class Tail:
         rate, with_edge = ((mass * (scores > threshold)).sum() for threshold in self.thresholds)
         noise = 0 if path is None else path.bincount(mass * (scores > self.thresholds[0])).norm()
         share = float(unknown_share(rate - 2 * noise, self.logged_rates[0], self.rule))
-        # In the edge, only the excess over the log's own rate counts.
-        excess = max(1 - self.logged_rates[1] / max(float(with_edge - rate), 1e-12), 0)
+        # The edge has logged rows, so only a clear excess over their rate counts.
+        excess = max(
+            1 - self.rule.tolerance / 2 * self.logged_rates[1] / max(float(with_edge - rate), 1e-12), 0
+        )
         return replace(self, shares=(share, share * excess))
 
     def marks(self, scores: Tensor) -> Tensor:

@@ -151,7 +151,7 @@ def assess(
         worst=worst,
         best=best,
         return_range=return_range,
-        size=size,
+        size=min(size, width) or size,
         support=covered,
         terms=unit * found.terms,
         diagnostics=fit.diagnostics | found.diagnostics | {"escape_chance": covered.escape_chance},

@@ -22,7 +22,7 @@ from deep_minmax.fitting.problem import Batch, Problem
 from deep_minmax.fitting.table import solve_table
 from deep_minmax.learning.objectives import damping, minimax_loss
 
-ADVERSARY_PERIOD = 5  # In the damped game it plays one step in this many.
+ADVERSARY_PERIOD = 5  # It plays one step in this many.
 
 
 def play(settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts] = ()) -> NeuralGame:
@@ -31,11 +31,11 @@ def play(settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts] = ())
 
     def loss(batch: Batch, step: int) -> Tensor:
         delta = residual_of(game.critic, game.target or game.critic, batch)
-        total = damping(delta) if settings.damped else delta.new_zeros(())
-        if settings.adversary and not (settings.damped and step % ADVERSARY_PERIOD):
+        total = damping(delta)
+        if settings.adversary and step % ADVERSARY_PERIOD == 0:
             u = game.sign(batch.pair)
-            total = total + minimax_loss(u.detach(), delta) - minimax_loss(u, delta.detach())
-            total = total + damping(u) if settings.damped else total
+            total = total + minimax_loss(u.detach(), delta)  # The critic's side.
+            total = total - minimax_loss(u, delta.detach()) + damping(u)  # The adversary's.
         return total
 
     return game.trained(loss)

@@ -64,7 +64,9 @@ def beaten(problem: Problem, evidence: Sequence[Evidence], width: int) -> list[b
     by_block = gains.new_zeros(len(gains), log.n_blocks).index_add_(1, log.block[rows], gains)
     error = (by_block - by_block.mean(-1, keepdim=True)).norm(dim=-1)
     wins = (by_block.sum(-1) > SIGNIFICANT * error).tolist()
-    return [won or each.noise > float(each.errors.norm()) for won, each in zip(wins, evidence, strict=True)]
+    return [
+        won or each.noise > 2 * float(each.errors.norm()) for won, each in zip(wins, evidence, strict=True)
+    ]
 
 
 def closer_fit(linear: Fit, neural: Fit, critics: Critics, k: int, density: Tensor) -> Fit:

@@ -91,13 +91,13 @@ class _Game:
         starts = [problem.staying(s).to(device) @ features(s) for s in log.starts.split(chunk_rows(device))]
         self.start = (torch.stack(starts).double().sum(0) / len(log.starts)).cpu().numpy()
 
-        # Held-out error against one fixed target compares fairly. The Bellman residual would favour flat critics.
+        # Choices are made by held-out error against one fixed target. Residuals would favour flat critics.
         first = self.steady(np.array(FIRST_PENALTIES))[0].values
         self.moments = self.targets @ torch.tensor([*first[2 * len(first) // 3], 1, 1])[:, None]
         self.penalties = self._best_penalties()
 
     def solve(self, penalties: Array) -> tuple[Recursion, Tensor, bool]:
-        """Also gives the inverse of the penalised Gram matrix, and whether the backups contract as true ones do."""
+        """Also gives the penalised Gram matrix's inverse, and whether backups contract as true ones do."""
         log, inverse = self.log, torch.linalg.inv(self.gram + self._ridge(penalties))
         backup = inverse @ self.targets.sum(0)
         is_stable = spectral_radius(backup[:, :-2]) <= (1 + log.gamma) / 2 + 0.2 / (log.horizon or 1000)
@@ -167,7 +167,7 @@ def solve_linear(problem: Problem) -> Fit:
     )
     rows, _ = thin(torch.ones_like(log.reward), MOST_ROWS, "linear", problem.run.seed)
     game = _Game(_Features(problem, Basis.of(log)), rows)
-    # The log's own actions need no fine features, as their critic is never asked about others.
+    # The log's own actions need no fine features: their critic is never asked about others.
     if problem.policies and game.features.basis.main.shape[1] > FEWEST_COLUMNS and (focus := game.focus()):
         game = _Game(_Features(problem, Basis.of(log, focus)), rows)
     features, (solved, inverse, steadying) = game.features, game.steady(game.penalties)
@@ -201,12 +201,21 @@ def solve_linear(problem: Problem) -> Fit:
     used = float((inverse * game.gram).sum()) / len(log)
     growth = 1 / max(1 - used, 0.1)
     errors = growth * (errors - weight * correction / weight.sum().clamp(min=1e-9))
+    # If the penalties are right about the size of coefficients, this is the spread of the bias they cause.
+    beta, size = betas.sum(0).double().cpu() * len(log) / len(rows), weight.abs()
+    variance = float(size @ residual.square() / size.sum().clamp(min=1e-30))
+    shrinkage = math.sqrt(
+        variance
+        * float(beta.square() @ torch.tensor(np.repeat(game.penalties, game.sizes)))
+        * len(rows)
+        / len(log)
+    )
     evidence = Evidence(
         everything,
         weight,
         growth * residual,
         start_values - correction,
-        noise=steadying / 2,
+        noise=math.hypot(steadying / 2, shrinkage),
         timed_errors=errors,
         onward=onward,
     )

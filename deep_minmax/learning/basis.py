@@ -44,7 +44,7 @@ class Basis:
 
     @classmethod
     def of(cls, log: Log, focus: Sequence[int] | None = None) -> Self:
-        """With `focus`, only those directions are main ones. The fewer they are, the finer their features."""
+        """With `focus`, only those are main directions. The fewer they are, the finer their features."""
         if (key := (cls, focus and tuple(focus))) not in log.shared:
             sample = log.states[:: max(1, len(log.states) * max(log.states.shape[1], 64) // 2**22)].cpu()
             directions = _leading(sample, MOST_COLUMNS)
@@ -70,7 +70,7 @@ class Basis:
         return torch.cat([z.new_ones(len(z), 1), z, self._bends(z)], -1)
 
     def blocks(self, state: Tensor, step: Tensor, code: Tensor, policy_mean: Tensor) -> list[Tensor]:
-        """The constant, main effects, the action, bends, products, the action times both, and minor effects."""
+        """The constant, main effects, the action, bends, products, the action times both, and the rest."""
         z, time, size = state @ self.main, clock(step), policy_mean.shape[1]
         bends, near, action = self._bends(z), z.clamp(-FARTHEST, FARTHEST), code[:, :size]
         # Of a continuous action, its nearness to the policy's too.

@@ -16,10 +16,10 @@ from deep_minmax.learning.optimizers import Player
 from deep_minmax.learning.run import Run
 from deep_minmax.learning.sampling import Order, sample_rows
 
-MEMBERS, WIDTH, BATCH, LEARNING_RATE = 2, 64, 256, 1.5e-2
+MEMBERS, WIDTH, BATCH, LEARNING_RATE = 2, 64, 512, 3e-2
 COMPONENTS = 4  # Logs often mix several policies, and one Gaussian would act between them.
 LEAST_SCALE = 0.02  # Of the actions' spread. It keeps the likelihood of a deterministic log finite.
-SPARSITY = 0.5  # Over √N: the group lasso that switches off columns that the logging policy ignores.
+SPARSITY = 0.4  # Over √N: the group lasso that switches off columns that the logging policy ignores.
 _ROWS_IN_READINGS = 2**12
 _ROUNDING = 2e-3  # Of actions in half precision.
 
@@ -141,4 +141,4 @@ class LoggingPolicy:
 
 
 def default_steps(log: Log) -> int:
-    return ROUND * max(round(min(1500 * (len(log) / 100_000) ** 0.4, 2000) / ROUND), 4)
+    return ROUND * max(round(min(3000 * (len(log) / 100_000) ** 0.4, 2000) / ROUND), 4)
