@@ -30,7 +30,7 @@ def play(settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts] = ())
     game = NeuralGame(settings, problem, rollouts)
 
     def loss(batch: Batch, step: int) -> Tensor:
-        delta = residual_of(game.critic, game.target or game.critic, batch)
+        delta = residual_of(game.critic, game.target, batch)
         total = damping(delta)
         if settings.adversary and step % ADVERSARY_PERIOD == 0:
             u = game.sign(batch.pair)

@@ -54,7 +54,7 @@ class NeuralGame:
         steps = settings.steps or (STEPS_WITH_ROLLOUTS if rollouts else log.default_steps)
         self.critics = Critics(problem, settings.width, steps, settings.batch - self.imagined, self.replicas)
         self.critic = self.critics.network
-        self.target = self.critic.frozen_copy() if settings.damped else None
+        self.target = self.critic.frozen_copy()
         sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
         self.sign = Sign(self.critics.seeds("sign"), sizes).to(problem.run.device)
         # A replica with no episodes to hold out, or none left to train on, has them all for both.

@@ -24,10 +24,9 @@ RIDGE = 1e-3  # On the adversary's last layer, as a share of its features' mean 
 def fit(settings: Minimax, problem: Problem) -> list[Fit]:
     game, c = NeuralGame(settings, problem, rollouts=()), settings.weight_bound
     # With gradients through Q(s′), the critic spreads a small δ along π's whole path, where it adds up.
-    target = game.critic.frozen_copy()
 
     def loss(batch: Batch, _: int) -> Tensor:
-        delta = residual_of(game.critic, target, batch)
+        delta = residual_of(game.critic, game.target, batch)
         respond(game.sign, batch.pair, delta)
         g = game.sign.logit(batch.pair)
         w = c * g.tanh()
@@ -35,7 +34,7 @@ def fit(settings: Minimax, problem: Problem) -> list[Fit]:
         adversary_loss = -minimax_loss(w, delta.detach()) + c * LOGIT_PENALTY * damping(g)
         return critic_loss + adversary_loss
 
-    critic = game.critics.preconditioned_player(settings.learning_rate, target)
+    critic = game.critics.preconditioned_player(settings.learning_rate, game.target)
     adversary = Player(game.sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM)
     return game.trained(loss, {"critic": critic, "sign": adversary}).fits()
 

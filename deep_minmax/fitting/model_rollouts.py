@@ -25,12 +25,11 @@ from deep_minmax.learning.log import FOLDS, Log
 from deep_minmax.learning.loop import ROUND, by_step
 from deep_minmax.learning.networks import Critic, pair_inputs
 from deep_minmax.learning.sampling import resample, sample_rows, shuffled_grid, uniforms
-from deep_minmax.models.dynamics import MOST_ERROR, WIDTH, Dynamics
+from deep_minmax.models.dynamics import MOST_ERROR, MOSTLY, WIDTH, Dynamics
 
 N_STEPS = 32  # Of a rollout that branches off the log, before it bootstraps.
 BRANCHES = 1024  # They show the critic the logged states near the policy's path.
 COMPOUNDING = 1.5  # The value's relative standard error, over the members' mean disagreement on the paths.
-MOSTLY = 0.9
 CHECKED_ROWS = 2**14  # Held out, for each member.
 
 
@@ -94,7 +93,7 @@ class Rollouts:
         rows = sample_rows(paths.weight.flatten(), CHECKED_ROWS // 2, "doubt", problem.run.seed)
         doubt = paths.dynamics.disagreement(paths.state.flatten(0, 1)[rows], paths.action.flatten(0, 1)[rows])
         # A model that is in doubt about each step by some share is in doubt about the value by a like share.
-        size = max(abs(float(local.start_values.mean())), paths.life * float(problem.log.reward.std()))
+        size = max(abs(float(local.start_values.mean())), paths.life * float(paths.dynamics.spread[-1]))
         noise = math.hypot(local.noise, COMPOUNDING * float(doubt.clamp(max=1).mean()) * size)
         if paths.dynamics.noise_share < MOSTLY:
             return replace(local, noise=noise)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deep_minmax.data.spaces import Array
 from deep_minmax.fitting.choices import mean_and_draws
 from deep_minmax.learning.log import discounted_steps, longest_episode
 from deep_minmax.learning.sampling import generator
@@ -58,19 +59,32 @@ class ModelValue(NamedTuple):
     paths: Paths
 
 
-def act(dynamics: Dynamics, policy: BoundPolicy, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The policy's scaled action in states [..., F], and its mean one."""
-    mean, draws = mean_and_draws(policy, dynamics.log.scales, dynamics.observations(state.flatten(0, -2)), 1)
+def act(
+    dynamics: Dynamics, policy: BoundPolicy, state: Tensor, rows: Array | None = None
+) -> tuple[Tensor, Tensor]:
+    """The policy's scaled action in states [..., F], and its mean. `rows` are the raw states, if known."""
+    rows = dynamics.observations(state.flatten(0, -2)) if rows is None else rows
+    mean, draws = mean_and_draws(policy, dynamics.log.scales, rows, 1)
     action, mean = (each.view(*state.shape[:-1], -1).to(state.device) for each in (draws[:, 0], mean))
     return action, mean
 
 
-def roll_out(dynamics: Dynamics, policy: BoundPolicy, state: Tensor, steps: int, keep: bool = True) -> Paths:
-    """From states [members, B, F]. Without `keep`, only the rewards and discounts are filled in."""
+def roll_out(
+    dynamics: Dynamics,
+    policy: BoundPolicy,
+    state: Tensor,
+    steps: int,
+    keep: bool = True,
+    rows: Array | None = None,
+) -> Paths:
+    """From states [members, B, F]. Without `keep`, only the rewards and discounts are filled in.
+
+    Starts often lie exactly on a policy's threshold, such as a speed of 0, so it is shown their raw `rows`.
+    """
     taken, state = [], state.to(dynamics.run.device)
     weight = torch.ones_like(state[..., 0])
     for t in range(steps):
-        action, mean = act(dynamics, policy, state)
+        action, mean = act(dynamics, policy, state, None if t else rows)
         seen = (state, action, mean) if keep else (state[:0],) * 3
         state, reward, discount = dynamics.step(state, action)
         taken.append((*seen, reward, discount))
@@ -88,10 +102,9 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
     order = torch.randperm(log.n_starts, generator=generator("path starts", dynamics.run.seed))
 
     def from_starts(first: int, last: int) -> Paths:
-        chosen = log.starts[order[torch.arange(first, last) % log.n_starts].to(log.storage)]
-        return _with_tails(
-            roll_out(dynamics, policy, log.states[chosen].expand(members, -1, -1), steps, not first)
-        )
+        chosen = order[torch.arange(first, last) % log.n_starts].repeat(members, 1)
+        state, rows = log.states[log.starts[chosen.to(log.storage)]], log.start_rows[chosen.flatten().numpy()]
+        return _with_tails(roll_out(dynamics, policy, state, steps, not first, rows))
 
     def variance(returns: Tensor, count: int) -> float:
         """Of the mean of `count` starts' paths: from the paths' own noise, and from the starts left out."""

@@ -70,7 +70,7 @@ class Basis:
         return torch.cat([z.new_ones(len(z), 1), z, self._bends(z)], -1)
 
     def blocks(self, state: Tensor, step: Tensor, code: Tensor, policy_mean: Tensor) -> list[Tensor]:
-        """The constant, main effects, the action, bends, products, the action times both, and the rest."""
+        """The constant, main effects, the action, bends, products, the action times both, the rest."""
         z, time, size = state @ self.main, clock(step), policy_mean.shape[1]
         bends, near, action = self._bends(z), z.clamp(-FARTHEST, FARTHEST), code[:, :size]
         # Of a continuous action, its nearness to the policy's too.
@@ -92,7 +92,7 @@ class Basis:
         ]
 
     def uses(self, step: Tensor, code: Tensor, policy_mean: Tensor) -> Tensor:
-        """[D, features] bool: the features that depend on each main direction. The arguments are one row's."""
+        """[D, features] bool: those that depend on each main direction. The arguments are one row's."""
         size = self.main.shape[1]
         moves = torch.cat([torch.zeros(1, size), 20 * torch.eye(size), -20 * torch.eye(size)]).to(code.device)
         own = replace(self, main=torch.eye(size, device=code.device), minor=self.minor[:size, :0])

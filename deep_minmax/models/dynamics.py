@@ -22,6 +22,7 @@ MEMBERS, WIDTH, DEPTH = 2, 128, 4
 BATCH, LEARNING_RATE = 512, 1.5e-2
 HELD_OUT_ROWS = 50_000  # Enough to measure a member by. On a large log it trains on all the others.
 MOST_ERROR = 0.1  # Above this, the default estimator stays on the log.
+MOSTLY = 0.9  # With this `noise_share`, the errors count as the system's own noise.
 MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
 OVERSHOOT = 0.5  # Paths may leave the logged range of a column by this share of it.
 _SCALE_WEIGHT = 0.02  # Small, so that the hidden layers serve the mean.
@@ -162,6 +163,7 @@ class Dynamics:
         mean, log_scale, end, last = self.network.predict(pair_inputs(state, action, None))
         donor = torch.randint(len(self.noise), state.shape[:2]).to(state.device)
         gain = (log_scale - embedding(donor, self.noise_scale)).clamp_(max=MOST_NOISE_GAIN).exp_()
+        gain = gain.where(self._is_usual[donor], 1)
         outcome = torch.addcmul(self.mean, mean.addcmul(embedding(donor, self.noise), gain), self.spread)
         onward = (state + outcome[..., :-1].nan_to_num()).clamp_(*self.limits)
         for group in self.groups:
@@ -185,7 +187,9 @@ class Dynamics:
         """Scaled states [B, F] as the raw rows that policies take."""
         scales, state = self.log.scales, state.cpu()
         rows = np.repeat(self.log.data.obs[:1], len(state), 0)  # Columns that never change keep their value.
-        rows[:, self.source] = (state * scales.state_spread + scales.state_mean).numpy()
+        raw = state * scales.state_spread + scales.state_mean
+        # A column that rests at 0, as at a wall, must not come out a rounding error to one side of it.
+        rows[:, self.source] = (raw * (raw.abs() > 1e-6 * scales.state_mean.abs())).numpy()
         for group in (each.cpu().numpy() for each in self.groups):
             rows[:, self.source[group[0]]] = self.code[group][state.numpy()[:, group].argmax(1)]
         return rows
@@ -202,6 +206,8 @@ class Dynamics:
         own = self.disagreement(*some).square().mean() * self.members / max(self.members - 1, 1)
         noise, mean = errors[has_next], errors[has_next].mean(0)
         self.noise_share = float((1 - own / (noise.square() @ self._scored).mean()).nan_to_num().clamp(min=0))
+        # A system's rare shocks are no larger or smaller where its usual noise is.
+        self._is_usual = (noise.abs() < _OUTLIER * self.noise_scale.exp()) | (self.noise_share < MOSTLY)
         self.noise = mean + self.noise_share**0.5 * (noise - mean)
 
     def _error(self, errors: Tensor) -> Tensor:

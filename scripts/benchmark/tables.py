@@ -2,19 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
-from deep_minmax.assessment.evidence import Evidence
 
 from deep_minmax.assessment.scores import regret, relative_error, spearman
-from deep_minmax.assessment.verdicts import judge
 from deep_minmax.results.ranking import interval_held
-from deep_minmax.results.result import Estimate, Result
+from deep_minmax.results.result import Result
 from scripts.benchmark.d3rlpy_peer import peer_result
 from scripts.benchmark.methods import ABLATIONS, RIVALS, result_file, subset
-from scripts.benchmark.tasks import GAMMA, Task
+from scripts.benchmark.tasks import Task
 
 Values = dict[str, float]
 MOST_SEEDS = 10
@@ -85,17 +82,11 @@ def accuracy(tasks: list[Task]) -> str:
 
 def on_subsets(tasks: list[Task], methods: Sequence[str], more: Sequence[str]) -> str:
     tasks = [task for task in tasks if any(cached(task, method, True) for method in methods[1:])]
+    methods = [method for method in methods if any(cached(task, method, True) for task in tasks)]
     rows = [[method, *(cell(task, values(task, method, True)) for task in tasks)] for method in methods]
+    more = [name for name in more if any(_DERIVED[name](task) for task in tasks)]
     rows += [[name, *(cell(task, _DERIVED[name](task)) for task in tasks)] for name in more]
     return markdown(["Method", *(task.name for task in tasks)], rows) if tasks else ""
-
-
-def _before_solve(task: Task) -> list[Values]:
-    runs = [[result.estimate(name) for name in subset(task)] for result in cached(task, "minimax", True)]
-    return [
-        {e.policy: e.value - e.diagnostics["solve_shift"] * e.diagnostics["solve_trust"] for e in run}
-        for run in runs
-    ]
 
 
 def _peer(task: Task) -> list[Values]:
@@ -104,28 +95,15 @@ def _peer(task: Task) -> list[Values]:
 
 
 _DERIVED = {
-    "minimax, before the exact solve": _before_solve,
     "d3rlpy's FQE": _peer,
     "one constant": lambda task: constant(task, subset(task)),
 }
 
 
-def rejudged(result: Result) -> list[Estimate]:
-    """From the stored evidence, so that the table follows the verdict rules without retraining."""
-    reward = result.log["reward"]
-    reach = min(reward["min"], 0) / (1 - GAMMA), max(reward["max"], 0) / (1 - GAMMA)
-
-    def evidence(estimate: Estimate) -> Evidence:
-        stored = {"reach": 1 / (1 - GAMMA), "model_error": np.nan} | estimate.diagnostics
-        return Evidence(**{field.name: stored[field.name] for field in fields(Evidence)})
-
-    return [e if e.failed else judge(e, evidence(e), e.value, reach) for e in result.estimates]
-
-
 def trust(tasks: list[Task]) -> str:
     rows = []
     for task in tasks:
-        estimates = [each for result in cached(task, "minimax", False) for each in rejudged(result)]
+        estimates = [each for result in cached(task, "minimax", False) for each in result.estimates]
         if not estimates:
             continue
         truth = task.truth()
@@ -154,7 +132,7 @@ def shifted(tasks: list[Task]) -> str:
     rows = []
     for task in (task for task in tasks if task.group == "shifted"):
         true = {name: each.value for name, each in task.truth().items()}
-        for method in ("minimax", "no imagined rows", "model"):
+        for method in ("minimax", "network on the log", "model"):
             if runs := values(task, method, False):
                 error = np.mean([abs(value - true[name]) for run in runs for name, value in run.items()])
                 rows.append(
@@ -173,7 +151,7 @@ def all_tables(tasks: list[Task]) -> dict[str, str]:
     return {
         "accuracy": accuracy(tasks),
         "rivals": on_subsets(covered, ["minimax", *RIVALS], ["d3rlpy's FQE", "one constant"]),
-        "ablations": on_subsets(covered, ["minimax", *ABLATIONS], ["minimax, before the exact solve"]),
+        "ablations": on_subsets(covered, ["minimax", *ABLATIONS], []),
         "shifted": shifted(tasks),
         "trust": trust(tasks),
     }
