@@ -10,7 +10,7 @@ import time
 
 STARTED = time.perf_counter()
 STATE, ACTION, LENGTH = 17, 6, 1000
-NOISE = 0.005  # Little enough for imagined rows. At 0.1 the game stays on the log.
+NOISE = 0.005  # Little enough for model rollouts. At 0.1 the game stays on the log.
 
 
 def synthetic_log(transitions: int, noise: float = NOISE):
@@ -98,11 +98,9 @@ def main() -> None:
     from deep_minmax.core.hardware import choose_device
 
     data, policies = synthetic(args.transitions, args.policies, args.noise)
-    settings, watch, is_whole = (
-        dm.Minimax(steps=args.steps, width=args.width),
-        Stopwatch(),
-        args.what == "evaluation",
-    )
+    watch, is_whole = Stopwatch(), args.what == "evaluation"
+    on_the_log = {} if is_whole else {"critic": "network", "imagined_share": 0.0, "replicas": 1}
+    settings = dm.Minimax(steps=args.steps, width=args.width, **on_the_log)
     began, cpu = time.perf_counter(), time.process_time()
     dm.evaluate(
         data, policies, estimators=[settings], intervals=is_whole, device=args.device, observers=[watch]
@@ -115,7 +113,7 @@ def main() -> None:
         print({task: f"done at {marks[-1][0] - began:.1f} s" for task, marks in watch.marks.items()})
         return
     rate, inputs = args.policies / watch.step_seconds("Training minimax critic"), STATE + 2 * ACTION + 3
-    # The critic forwards and backwards, and its slow copy forwards. No gradient reaches the inputs.
+    # The critic forwards and backwards, and its target network forwards. No gradient reaches the inputs.
     operations = 2 * settings.batch * args.width * (4 * args.width + 3 * inputs + 4)
     peak = matmul_peak(choose_device(args.device))
     print(

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# Pages whose examples don't run in an empty folder.
-EXPECTED_FAILURES = ["README.md"]
 
 
 def examples(page):
@@ -20,7 +18,7 @@ def examples(page):
 def pages():
     for file in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         if examples(page := file.relative_to(ROOT).as_posix()):
-            yield pytest.param(page, marks=pytest.mark.xfail(page in EXPECTED_FAILURES, reason="Can't run."))
+            yield page
 
 
 def check_the_tutorial(names):
