@@ -82,7 +82,7 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
     diagnostics = {name: log.reward_unit * bias.value for name, bias in biases.items()} | {
         "other_error": log.reward_unit * evidence.noise,
         "replica_spread": log.reward_unit * spread.value,
-        "effective_episodes": episodes,
+        "effective_episodes": episodes / _share_checked(evidence),
         "effective_sample_size": len(log) * float(effective_share(by_row)),
     }
     bias = max(each.beyond(NOISE if each is own else SEARCH_NOISE) for each in biases.values())
@@ -97,6 +97,11 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
         episodes,
         diagnostics,
     )
+
+
+def _share_checked(evidence: Evidence) -> float:
+    """Of the episodes. A model of a large log rests on them all, and holds out only some."""
+    return 1.0 if evidence.paths is None else float(evidence.paths.dynamics.held_out.any(0).float().mean())
 
 
 def _against_action_ratios(problem: Problem, evidence: Evidence) -> Bias:

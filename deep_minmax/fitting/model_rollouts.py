@@ -29,7 +29,8 @@ from deep_minmax.models.dynamics import MOST_ERROR, MOSTLY, WIDTH, Dynamics
 
 N_STEPS = 32  # Of a rollout that branches off the log, before it bootstraps.
 BRANCHES = 1024  # They show the critic the logged states near the policy's path.
-COMPOUNDING = 1.5  # The value's relative standard error, over the members' mean disagreement on the paths.
+NEARLY_ALL = 0.995
+COMPOUNDING = 2.0  # The value's relative standard error, over the members' mean disagreement on the paths.
 CHECKED_ROWS = 2**14  # Held out, for each member.
 
 
@@ -87,11 +88,13 @@ class Rollouts:
         return cls(found, _Rows(*(torch.cat(parts) for parts in zip(whole, short, strict=True))))
 
     def evidence(self, problem: Problem, k: int, critic: Critic, ratio: Tensor) -> Evidence:
-        """The model is checked near the policy's path. Where its errors are mostly the system's noise, it has
-        pooled rows from everywhere, and its sampling error is theirs."""
-        paths, local = self.found.paths, self._checked(problem, k, critic, ratio)
+        """The model is checked near the policy's path. Where its errors are mostly the system's noise, it
+        has pooled rows from everywhere, and its sampling error is theirs."""
+        paths = self.found.paths
         rows = sample_rows(paths.weight.flatten(), CHECKED_ROWS // 2, "doubt", problem.run.seed)
         doubt = paths.dynamics.disagreement(paths.state.flatten(0, 1)[rows], paths.action.flatten(0, 1)[rows])
+        # The learned ratio is rough. A row in more doubt than nearly all of the paths is not near them.
+        local = self._checked(problem, k, critic, ratio, float(doubt.nan_to_num().quantile(NEARLY_ALL)))
         # A model that is in doubt about each step by some share is in doubt about the value by a like share.
         size = max(abs(float(local.start_values.mean())), paths.life * float(paths.dynamics.spread[-1]))
         noise = math.hypot(local.noise, COMPOUNDING * float(doubt.clamp(max=1).mean()) * size)
@@ -100,7 +103,9 @@ class Rollouts:
         return replace(self._checked(problem, k, critic, problem.log.base_density), noise=noise, local=local)
 
     @torch.no_grad()
-    def _checked(self, problem: Problem, k: int, critic: Critic, density: Tensor) -> Evidence:
+    def _checked(
+        self, problem: Problem, k: int, critic: Critic, density: Tensor, most_doubt: float = math.inf
+    ) -> Evidence:
         """Q is the model's own backup, so δ is what the model expects of a step less what happened."""
         log, found, dynamics, seed = problem.log, self.found, self.found.paths.dynamics, problem.run.seed
         rows = dynamics.held_out_rows(density, min(CHECKED_ROWS, len(log)))
@@ -122,7 +127,8 @@ class Rollouts:
             expected = sum(backup(*dynamics.step(state, action)) for _ in range(2)) / 2
         outcome = (each[rows].to(state.device) for each in (log.reward, log.discount))
         residual = (expected - backup(logged.next_state, *outcome)).flatten().to(problem.storage)
-        weight = torch.full_like(residual, found.paths.life / len(residual))
+        is_near = dynamics.disagreement(state.flatten(0, 1), action.flatten(0, 1)) <= most_doubt
+        weight = (found.paths.life * (is_near + 1e-9) / (is_near + 1e-9).sum()).to(problem.storage)
         starts = found.start_values.to(problem.storage)
         return Evidence(
             rows.flatten(), weight, residual, starts, found.member_values, found.noise, paths=found.paths

@@ -69,7 +69,7 @@ class StepNetwork(Stack):
 
 
 def default_steps(log: Log) -> int:
-    return ROUND * max(round(min(6000 * (len(log) / 500_000) ** 0.55, 10_000) / ROUND), 16)
+    return ROUND * max(round(min(8000 * (len(log) / 500_000) ** 0.62, 10_000) / ROUND), 16)
 
 
 class Dynamics:

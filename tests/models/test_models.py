@@ -49,14 +49,20 @@ def test_an_ensemble_of_any_size_gives_the_value(members):
     )
 
 
-def test_the_logging_policys_chances_ignore_idle_columns():
+def test_the_logging_policys_chances_ignore_idle_columns(monkeypatch):
     def step(state, action):
         return torch.randn_like(state), action.float(), action < 0
 
     world = replace(glide(), start=lambda n: torch.randn(n, 12), step=step)
     log = built(replace(world, logger=lambda state: coin((2 * state[:, 0]).sigmoid())))
-    found = LoggingPolicy.of(log, Run()).act(log.states[log.state], log.fold)[:, 1]
-    assert (found - (2 * torch.tensor(log.data.obs[:, 0])).sigmoid()).abs().mean() < 0.04
+
+    def error():
+        found = LoggingPolicy(log, Run(), log.base_density).act(log.states[log.state], log.fold)[:, 1]
+        return (found - (2 * torch.tensor(log.data.obs[:, 0])).sigmoid()).abs().mean()
+
+    with_lasso = error()
+    monkeypatch.setattr("deep_minmax.models.logging_policy.SPARSITY", 0)
+    assert with_lasso < 0.05 < error()
 
 
 def test_the_logging_policy_keeps_two_habits_apart():
