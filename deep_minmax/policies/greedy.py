@@ -41,9 +41,12 @@ class TrainingEpisodes:
         own = pd.Series(data.episode_digests())
         used = own.map(pd.Series(self.digests).value_counts()).fillna(0)
         seen: Array = (own.groupby(own).cumcount() < used).to_numpy()
-        # Then it is the same log only if one of the two sets holds the other.
-        is_chance = self.may_recur and seen.sum() < min(len(own), len(self.digests))
-        return ~seen | is_chance
+        if not self.may_recur or seen.sum() == min(len(own), len(self.digests)):  # One set holds the other.
+            return ~seen
+        # A fresh episode equals a used one about as often as the used ones equal each other.
+        twins = pd.Series(self.digests).duplicated(keep=False).sum()
+        by_chance = len(own) * (twins + 2) / len(self.digests)
+        return ~seen if seen.sum() > 2 * by_chance + 3 else np.ones_like(seen)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import deep_minmax as dm
+from deep_minmax.policies.greedy import TrainingEpisodes
 from scripts.calibration.worlds import World
 from tests.worlds import LINEAR, by_chance, fair_coin, holds, ladder, log_of
 
@@ -85,3 +86,9 @@ def test_it_finds_the_best_actions_on_a_table(finite, tmp_path):
     best = finite.mdp.value(finite.mdp.optimal_policy(0.9), 0.9)
     assert finite.mdp.value(np.eye(2)[chosen], 0.9) == pytest.approx(best, rel=0.02)
     assert finite.mdp.value(finite.mdp.uniform_policy(), 0.9) < 0.9 * best
+
+
+def test_one_repeated_episode_does_not_make_an_overlapping_log_look_fresh(noise):
+    used, other = noise.episode_digests()[:300], noise.select(np.arange(noise.n_episodes) >= 100)
+    unseen = TrainingEpisodes(np.append(used, used[0]), may_recur=True).unseen(other)
+    assert unseen.tolist() == [False] * 200 + [True] * (noise.n_episodes - 300)
