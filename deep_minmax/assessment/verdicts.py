@@ -125,14 +125,13 @@ def assess(
         ROUNDING,
     )
     width, episodes = return_range[1] - return_range[0], found.effective_episodes
-    quantile = (
-        float(stdtrit(episodes - 1, 0.975)) * math.sqrt(episodes / (episodes - 1))
-        if episodes >= 2
-        else math.inf
-    )
-    failed = unit * practice.self_check_bias
-    sampling = min(unit * quantile * found.standard_error, width) if episodes >= 2 else width
-    fitting = min(Z95 * math.hypot(unit * found.fitting_error, failed, ROUNDING * size), width)
+    failed, sampling = unit * practice.self_check_bias, width
+    if episodes >= 2:
+        quantile = float(stdtrit(episodes - 1, 0.975)) * math.sqrt(episodes / (episodes - 1))
+        sampling = unit * quantile * found.standard_error
+    fitting = Z95 * math.hypot(unit * found.fitting_error, failed, ROUNDING * size)
+    # An error that is NaN would pass every threshold, so it counts as the widest.
+    sampling, fitting = (each if each < width else width for each in (sampling, fitting))
     doubts = [
         (
             int(failed > 0),
@@ -147,7 +146,7 @@ def assess(
     return Assessment(
         value=min(max(fit.value, worst), best),
         sampling=sampling,
-        fitting=fitting if math.isfinite(fitting + sampling) else width,
+        fitting=fitting,
         worst=worst,
         best=best,
         return_range=return_range,

@@ -125,3 +125,16 @@ def test_an_estimator_with_evidence_is_audited_on_its_own_residuals():
     assert inflated.diagnostics["game_value"] == pytest.approx(5, rel=0.05)
     assert inflated.verdict != "supported"
     assert holds(inflated, value_of(glide(0.3)))
+
+
+def test_residuals_that_are_not_numbers_support_nothing():
+    @dataclass(frozen=True)
+    class Overflowing(dm.Settings):
+        def fit(self, problem):
+            fit = solve_linear(problem)
+            fit.evidence.timed_errors[0] = torch.nan
+            return [fit]
+
+    found = evaluated(glide(0.3), Overflowing(), rows=1000).estimate()
+    assert found.verdict == "unsupported"
+    assert found.low < value_of(glide(0.3)) < found.high
