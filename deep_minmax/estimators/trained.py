@@ -23,6 +23,7 @@ from deep_minmax.learning.units import Units, part_of
 from deep_minmax.policies.bound import bind_to
 
 KIND, FOLDER = "game", "networks"
+_NEGLIGIBLE = 1e-3  # Of the discounted weight, past the steps that are left.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Networks:
     def q(self, policy: Any, obs: Any, action: Any, steps_left: int | None = None) -> Tensor:
         """Q(s, a) in the log's reward units, for a batch of raw observations and actions. [B]."""
         details, left = self.details, self._left(steps_left)
-        shift = details["reward_shift"] and details["reward_shift"] * discounted_steps(details["gamma"], left)
+        shift = details["reward_shift"]
+        if shift:  # Without one, the number of steps may be infinite.
+            shift *= discounted_steps(details["gamma"], left)
         values: Tensor = details["reward_unit"] * self._q(policy, obs, action, left) + shift
         return values
 
@@ -54,6 +57,11 @@ class Networks:
     def _q(self, policy: Any, obs: Any, action: Any, left: float) -> Tensor:
         """A table's or a linear critic's, whose coefficients are kept at some of the times left."""
         knots, coefficients = self.tensors["knots"].numpy(), self.tensors["q"].float()
+        if len(knots) == 1 and left < np.inf and self.details["gamma"] ** left > _NEGLIGIBLE:
+            raise InputError(
+                f"This game's horizon was too far off to matter, so it has no Q with {left} steps left. "
+                f"Evaluate with horizon={left}."
+            )
         place = float(np.interp(left, knots, np.arange(len(knots))))
         between = coefficients[int(place)].lerp(coefficients[min(int(place) + 1, len(knots) - 1)], place % 1)
         return self._read(between, policy, obs, action, left)
@@ -74,38 +82,37 @@ class Networks:
             if None in states:
                 raise InputError(f"This critic is a table, and has no state {rows[states.index(None)]}.")
             return (coefficients[states] * taken).sum(-1)
-        mean, step = (
-            self._mean_action(policy, rows),
-            self.details["horizon"] - left if self.details["horizon"] else 0,
-        )
+        mean = self._mean_action(policy, rows)
         code = action_code(taken, mean, not self.units.scales.action_mean.is_floating_point())
-        basis = Basis(**part_of(self.tensors, "basis"))
-        return (
-            torch.cat(
-                basis.blocks(
-                    self.units.states(rows),
-                    torch.full((len(rows),), min(step, self.details["last_step"])),
-                    code,
-                    mean,
-                ),
-                -1,
-            )
-            @ coefficients
-        )
+        step = self.details["horizon"] - left if self.details["horizon"] else 0
+        steps = torch.full((len(rows),), min(step, self.details["last_step"]))
+        blocks = Basis(**part_of(self.tensors, "basis")).blocks(self.units.states(rows), steps, code, mean)
+        return torch.cat(blocks, -1) @ coefficients
 
     def _left(self, steps_left: int | None) -> float:
         horizon: float | None = self.details["horizon"]
-        return np.inf if horizon is None else horizon if steps_left is None else steps_left
+        if steps_left is None:
+            return horizon or np.inf
+        if horizon is None:
+            raise InputError("This game had no horizon. Leave steps_left out, or evaluate with one.")
+        if not 0 <= steps_left <= horizon:
+            raise InputError(f"steps_left is {steps_left}. Give a number from 0 to {horizon}, the horizon.")
+        return steps_left
 
     def _checked(self, obs: Any, action: Any) -> tuple[Array, Tensor]:
         """Flat rows, and scaled actions."""
-        space, scales, rows = self.units.layout.action_space, self.units.scales, self.units.rows(obs)
-        taken, is_continuous = torch.as_tensor(action).cpu(), scales.action_mean.is_floating_point()
+        scales, rows = self.units.scales, self.units.rows(obs)
+        advice = f"Give one of {self.units.layout.action_space} for each observation."
+        try:
+            taken, is_continuous = torch.as_tensor(action).cpu(), scales.action_mean.is_floating_point()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"action isn't an array of numbers. {advice}") from error
         if taken.numel() != len(rows) * (len(scales.action_mean) if is_continuous else 1):
-            raise InputError(f"action is {tuple(taken.shape)}. Give one of {space} for each observation.")
-        return rows, scales.actions(
-            taken.float().reshape(len(rows), -1) if is_continuous else taken.reshape(-1)
-        )
+            raise InputError(f"action is {tuple(taken.shape)}. {advice}")
+        scaled = scales.actions(taken.float().reshape(len(rows), -1) if is_continuous else taken.reshape(-1))
+        if not is_continuous and not scaled.any(-1).all():
+            raise InputError(f"action has a number that the log's actions don't. {advice}")
+        return rows, scaled
 
     def _mean_action(self, policy: Any, rows: Array) -> Tensor:
         with seeded(0):

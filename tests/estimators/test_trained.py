@@ -52,3 +52,27 @@ def test_linear_and_neural_critics(settings, horizon, tmp_path):
     assert ratio.mean() == pytest.approx(1, abs=0.02)
     assert np.mean(ratio * log["actions"][:, 0]) == pytest.approx(0.5, abs=0.15)  # The log's own mean is 0.
     assert 0 < saved.weight(policy, STATES, ACTIONS).abs().max() <= 100
+
+
+@pytest.mark.parametrize(
+    ("horizon", "action", "left", "message"),
+    [
+        (None, 2, None, "action"),
+        (None, "drug", None, "action"),
+        (None, 0, 3, "no horizon"),
+        (4, 0, 5, "from 0 to 4"),
+        (100, 0, 1, "horizon=1"),
+    ],
+)
+def test_a_query_that_the_critic_cannot_answer_is_refused(finite, tmp_path, horizon, action, left, message):
+    policy = finite.policies["first"]
+    dm.evaluate(finite.log, {"a": policy}, gamma=0.8, horizon=horizon, checkpoints=tmp_path, intervals=False)
+    with pytest.raises(dm.InputError, match=message):
+        dm.load_networks(tmp_path)["a"].q(policy, [0], [action], left)
+
+
+def test_a_critic_without_a_discount(finite, tmp_path):
+    policy = finite.policies["first"]
+    dm.evaluate(finite.log, {"a": policy}, gamma=1, checkpoints=tmp_path, intervals=False)
+    expected = finite.mdp.q_values(policy, 1.0)[0, 1]
+    assert dm.load_networks(tmp_path)["a"].q(policy, [0], [1]).item() == pytest.approx(expected, rel=0.1)
