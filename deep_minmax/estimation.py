@@ -100,10 +100,9 @@ class Estimation:
             if working := [k for k, policy in enumerate(group) if policy.name not in failures]:
                 # Only training is done at reduced precision, whatever the caller has set.
                 with matmul_precision(False):
-                    found, open_to_caution = self._of_group(
-                        Problem(self.log, group, choices, run).only(working), estimators
-                    )
-                    del choices
+                    problem = Problem(self.log, group, choices, run).only(working)
+                    found, open_to_caution = self._of_group(problem, estimators)
+                    del choices, problem
                     cautious = self._within_support(open_to_caution, estimators)
                 yield from (
                     replace(each, within_support=cautious.get((each.policy, each.estimator)))
@@ -190,8 +189,8 @@ class Estimation:
                 found.append(replace(estimate, disagreement=differing.get(k, math.nan)))
         with_gaps = {k for own in (lenders, *assessed.values()) for k, each in own.items() if each.gaps}
         # With continuous actions, nearly every policy has some gap, and training again would double a run.
-        is_cheap = {k: self.log.is_discrete or lenders[k].is_closed_form for k in sorted(with_gaps)}
-        return found, [problem.policies[k] for k in is_cheap if is_cheap[k]]
+        cheap = [k for k in sorted(with_gaps) if self.log.is_discrete or lenders[k].is_closed_form]
+        return found, [problem.policies[k] for k in cheap]
 
     def _assessments(self, problem: Problem, settings: Settings, fits: Sequence[Fit]) -> dict[int, _Judged]:
         """Of the fits that have evidence of their own."""

@@ -161,10 +161,8 @@ def evaluate(
         names = [policy.name for policy in trained]
         estimates.sort(key=lambda each: (list(chosen).index(each.estimator), names.index(each.policy)))
         # The log's returns are from its own starts, so they say nothing about others.
-        logged, own_actions = (
-            None if kind == "given" else estimation.logging_policy(),
-            estimation.self_check(),
-        )
+        logged = None if kind == "given" else estimation.logging_policy()
+        own_actions = estimation.self_check()
         notes += folder.notes if folder else []
     del log, estimation
 

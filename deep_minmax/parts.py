@@ -128,9 +128,8 @@ def _lifts(
     is_linear: bool,
 ) -> dict[str, Difference]:
     log = estimation.log
-    never_ends = (
-        log.gamma == 1 and log.horizon is None and not log.data.terminated[mask[log.data.episode]].any()
-    )
+    needs_ends = log.gamma == 1 and log.horizon is None
+    never_ends = needs_ends and not log.data.terminated[mask[log.data.episode]].any()
     if mask.sum() < FEWEST_EPISODES or never_ends:
         return {}
     part = _part(estimation, mask)

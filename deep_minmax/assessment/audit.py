@@ -11,6 +11,7 @@ from torch import Tensor
 from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.basis import Basis
+from deep_minmax.learning.exact import ridge
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.objectives import effective_share
 from deep_minmax.models.logging_policy import LoggingPolicy
@@ -28,11 +29,7 @@ class Bias(NamedTuple):
 
     @classmethod
     def of(cls, log: Log, rows: Tensor, weight: Tensor, errors: Tensor) -> Self:
-        total, size = errors.sum(), weight.abs()
-        return cls(
-            float(total),
-            float(by_block(log, rows, errors - total * size / size.sum().clamp(min=1e-30)).norm()),
-        )
+        return cls(float(errors.sum()), float(_centred_by_block(log, rows, weight, errors).norm()))
 
     def beyond(self, standard_errors: float) -> float:
         return math.sqrt(max(self.value**2 - (standard_errors * self.standard_error) ** 2, 0))
@@ -51,10 +48,15 @@ def by_block(log: Log, rows: Tensor, values: Tensor) -> Tensor:
     return log.block[rows].cpu().bincount(values.cpu().double(), log.n_blocks)
 
 
+def _centred_by_block(log: Log, rows: Tensor, weight: Tensor, errors: Tensor) -> Tensor:
+    """Each block's errors, less its share of their total."""
+    size = weight.abs()
+    return by_block(log, rows, errors - errors.sum() * size / size.sum().clamp(min=1e-30))
+
+
 def sampling_terms(log: Log, evidence: Evidence, starts: str) -> Tensor:
     """`starts` is "log", "env" or "given"."""
-    size, errors = evidence.weight.abs(), evidence.errors
-    terms = by_block(log, evidence.rows, errors.sum() * size / size.sum().clamp(min=1e-30) - errors)
+    terms = -_centred_by_block(log, evidence.rows, evidence.weight, evidence.errors)
     values = evidence.start_values.cpu().double()
     from_starts = (values - values.mean()) / len(values)
     if starts == "log":
@@ -75,9 +77,8 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
     spread = Bias(float(values.std()) / len(values) ** 0.5 if len(values) > 1 else 0.0, float(terms.norm()))
     by_row = rows.cpu().bincount(weight.cpu().double(), len(log))
     # A rare outcome that the policy's rows happen to lack: one row as wrong as the worst in the log.
-    unseen = float(
-        by_row.square().sum() / by_row.abs().sum().clamp(min=1e-30) * evidence.residual.abs().max()
-    )
+    typical_weight = by_row.square().sum() / by_row.abs().sum().clamp(min=1e-30)
+    unseen = float(typical_weight * evidence.residual.abs().max())
     episodes = log.n_blocks * float(effective_share(by_block(log, rows, weight.abs())))
     diagnostics = {name: log.reward_unit * bias.value for name, bias in biases.items()} | {
         "other_error": log.reward_unit * evidence.noise,
@@ -105,29 +106,22 @@ def _share_checked(evidence: Evidence) -> float:
 
 
 def _against_action_ratios(problem: Problem, evidence: Evidence) -> Bias:
-    """Weights with the exact factor π/μ, which reach the rare actions that a shrunk critic smooths over."""
+    """Weights with the exact factor π/μ, for the rare actions that a shrunk critic smooths over."""
     log, rows, weight = problem.log, evidence.rows, evidence.weight.float()
     state, basis, model = log.state[rows], Basis.of(log), LoggingPolicy.of(log, problem.run)
     some = slice(None, None, len(rows) // 2**15 + 1)
-    x = basis.of_states(log.states[state[some]]).double()
-    fitted = torch.linalg.solve(
-        x.T @ x + torch.eye(x.shape[1], device=x.device), x.T @ weight[some].double()
-    ).float()
-    of_state = torch.cat([basis.of_states(log.states[part]) @ fitted for part in state.split(2**13)]).clamp(
-        min=0
-    )
+    fitted = ridge(basis.of_states(log.states[state[some]]), weight[some])
+    of_state = torch.cat([basis.of_states(log.states[part]) @ fitted for part in state.split(2**13)])
     if (logged := log.data.action_probability) is None:
-        parts = (
-            (log.states[log.state[own]], log.fold[own], log.action[own, None]) for own in rows.split(2**16)
-        )
-        chance = torch.cat([model.log_likelihood(*part) for part in parts])[:, 0].exp()
+        parts = [
+            model.log_likelihood(log.states[log.state[own]], log.fold[own], log.action[own, None])
+            for own in rows.split(2**16)
+        ]
+        chance = torch.cat(parts)[:, 0].exp()
     else:
         chance = torch.tensor(logged, dtype=torch.float32, device=rows.device)[rows]
-    fresh = (
-        of_state
-        * (problem.choices.chances(state) * log.action[rows]).sum(-1)
-        / chance.clamp(min=1 / len(log))
-    )
+    wanted = (problem.choices.chances(state) * log.action[rows]).sum(-1)
+    fresh = of_state.clamp(min=0) * wanted / chance.clamp(min=1 / len(log))
     fresh = fresh * weight.sum() / fresh.sum().clamp(min=1e-30)
     return Bias.of(log, rows, fresh + weight.abs(), (fresh - weight) * evidence.residual)
 

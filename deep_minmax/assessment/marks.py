@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deep_minmax.fitting.table import Counts
 from deep_minmax.learning.basis import Basis
+from deep_minmax.learning.exact import ridge
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run
 from deep_minmax.learning.sampling import sample_rows, thin
@@ -49,9 +50,8 @@ class Tail:
         count = min(max(round(rule.tail * size), FEWEST_ROWS), size - 1)
         edge = max(min(EDGE * count, size // 10), count)
         highest = logged.nan_to_num(torch.inf).topk(edge + 1).values
-        return cls(
-            rule, (float(highest[count]), float(highest[edge])), ((count + 1) / size, (edge - count) / size)
-        )
+        thresholds = float(highest[count]), float(highest[edge])
+        return cls(rule, thresholds, ((count + 1) / size, (edge - count) / size))
 
     def seen_by(self, scores: Tensor, mass: Tensor, path: Tensor | None = None) -> Self:
         """For a policy whose steps have these scores, with masses that sum to 1.
@@ -62,9 +62,8 @@ class Tail:
         noise = 0 if path is None else path.bincount(mass * (scores > self.thresholds[0])).norm()
         share = float(unknown_share(rate - 2 * noise, self.logged_rates[0], self.rule))
         # The edge has logged rows, so only a clear excess over their rate counts.
-        excess = max(
-            1 - self.rule.tolerance / 2 * self.logged_rates[1] / max(float(with_edge - rate), 1e-12), 0
-        )
+        edge_rate = max(float(with_edge - rate), 1e-12)
+        excess = max(1 - self.rule.tolerance / 2 * self.logged_rates[1] / edge_rate, 0)
         return replace(self, shares=(share, share * excess))
 
     def marks(self, scores: Tensor) -> Tensor:
@@ -78,20 +77,15 @@ class Detectors:
     def __init__(self, log: Log, run: Run) -> None:
         self.log, self.run, self.model = log, run, LoggingPolicy.of(log, run)
         self.rows = rows = thin(log.base_density, SCORED_ROWS, "scored", run.seed)[0]
-        state = log.state[rows]
-        self.actions = Tail.of(
-            self.surprise(log.states[state], log.fold[rows], log.action[rows, None])[:, 0], ACTIONS
-        )
+        logged = self.surprise(log.states[log.state[rows]], log.fold[rows], log.action[rows, None])
+        self.actions = Tail.of(logged[:, 0], ACTIONS)
         self.low, self.high = log.states[: len(log)].aminmax(dim=0)
-        self._dynamics: dict[int, Tail] = {}
+        self._dynamics: dict[Dynamics, Tail] = {}
         self._fit_drift()
 
     @classmethod
     def of(cls, log: Log, run: Run) -> Self:
-        if cls not in log.shared:
-            log.shared[cls] = cls(log, run)
-        detectors: Self = log.shared[cls]
-        return detectors
+        return log.once(cls, lambda: cls(log, run))
 
     def surprise(self, state: Tensor, fold: Tensor, actions: Tensor) -> Tensor:
         """−log μ(a | s) of several actions [B, n, A] in each state. [B, n]."""
@@ -99,13 +93,13 @@ class Detectors:
 
     def doubt(self, dynamics: Dynamics, state: Tensor, action: Tensor) -> tuple[Tensor, Tail]:
         """The ensemble's disagreement, which is infinite past the logged range, and its tail."""
-        if id(dynamics) not in self._dynamics:
+        if dynamics not in self._dynamics:
             logged = dynamics.disagreement(self.log.states[self.rows], self.log.action[self.rows])
             tail = Tail.of(logged, DYNAMICS)
             least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
-            self._dynamics[id(dynamics)] = replace(tail, thresholds=least)
+            self._dynamics[dynamics] = replace(tail, thresholds=least)
         scores = dynamics.disagreement(state, action).masked_fill(self._is_past_the_range(state), torch.inf)
-        return scores, self._dynamics[id(dynamics)]
+        return scores, self._dynamics[dynamics]
 
     def drifted(self, state: Tensor, fold: Tensor) -> Tensor:
         """Marks of states that are where time limits left the log, and that it never went on from."""
@@ -147,19 +141,13 @@ class Detectors:
         self._drift = Tail(STATES, (0, 0), (1, 1))
         if len(cut) < FEWEST_ROWS:
             return
-        logged = sample_rows(
-            torch.ones_like(log.reward), min(len(log), SCORED_ROWS // 2), "drift", self.run.seed
-        )
+        count = min(len(log), SCORED_ROWS // 2)
+        logged = sample_rows(torch.ones_like(log.reward), count, "drift", self.run.seed)
         cut = cut[:: len(cut) // (SCORED_ROWS // 2) + 1]
-        state, directions = torch.cat([logged, cut]), []
-        is_cut = (state >= len(log)).double()
-        x = torch.cat([Basis.of(log).of_states(part) for part in log.states[state].split(2**13)]).double()
-        for half in range(2):
-            seen = x * (log.state_fold[state] % 2 != half)[:, None]
-            directions.append(
-                torch.linalg.solve(seen.T @ seen + torch.eye(x.shape[1], device=x.device), seen.T @ is_cut)
-            )
-        self._directions = torch.stack(directions, 1).float()
+        state = torch.cat([logged, cut])
+        x = torch.cat([Basis.of(log).of_states(part) for part in log.states[state].split(2**13)])
+        seen = (log.state_fold[state] % 2 != half for half in range(2))
+        self._directions = torch.stack([ridge(x * own[:, None], state >= len(log)) for own in seen], 1)
         usual, last = (self._dead_end(log.states[each], log.state_fold[each]) for each in (logged, cut))
         tail = Tail.of(usual, STATES)
         if (last > tail.thresholds[0]).sum() >= FEWEST_ROWS:
@@ -172,10 +160,8 @@ def unlogged_pairs(log: Log, visits: Tensor) -> Tensor:
     A fresh logged episode would meet unlogged pairs as often as the log holds pairs once (Good and Turing).
     That is compared among states of like counts, so rare states can't hide a gap in a common one.
     """
-    counts = Counts(log)
-    of_pairs, of_states = (
-        torch.tensor(each, device=log.storage) for each in (counts.of_pairs, counts.of_states)
-    )
+    of_pairs = torch.tensor(Counts(log).of_pairs, device=log.storage)
+    of_states = of_pairs.sum(1)
     level = (of_states.log2().floor() + 1).clamp(min=0).long()
     unlogged, size = of_pairs == 0, int(level.max()) + 1
     rate = visits.new_zeros(size).index_add_(0, level, (visits * unlogged).sum(1))

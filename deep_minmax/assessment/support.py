@@ -77,10 +77,11 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
 
     some, mass = thin(visits, SCORED_ROWS, "visited", problem.run.seed)
     tail, logged = detectors.actions, log.state[detectors.rows]
-    if (
-        log.is_discrete
-        and not tail.seen_by(surprise(logged), choices.chances(logged) / len(logged)).shares[0]
-    ):
+
+    def has_gap_in_logged_states() -> bool:
+        return bool(tail.seen_by(surprise(logged), choices.chances(logged) / len(logged)).shares[0])
+
+    if log.is_discrete and not has_gap_in_logged_states():
         # In the log's own states it has no gap, so a usual action in the tail only shows where it goes.
         least = math.log(log.action.shape[1] / USUAL)
         tail = replace(tail, thresholds=(max(tail.thresholds[0], least), tail.thresholds[1]))

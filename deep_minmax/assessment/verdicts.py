@@ -40,7 +40,7 @@ class Assessment:
 
     @property
     def unknown(self) -> tuple[float, float]:
-        """How far escapes stretch the interval down, and up."""
+        """How far escapes widen the interval downwards, and upwards."""
         return max(self.value - self.worst, 0), max(self.best - self.value, 0)
 
     @property
@@ -67,6 +67,7 @@ class Assessment:
     def verdict(self) -> tuple[Literal["supported", "weak", "unsupported"], list[str]]:
         escape, margin = self.support.escape_chance, math.hypot(self.sampling, self.fitting)
         episodes, (low, high) = self.diagnostics["effective_episodes"], self.interval
+        is_wide = (high - low) / 2 > RELATIVE_HALF_WIDTH[0] * self.size
         signals = [
             *self.doubts,
             (
@@ -79,10 +80,7 @@ class Assessment:
                 f"In effect, only {episodes:.0f} of the log's episodes bear on this policy.",
             ),
             (
-                max(
-                    _level(margin / self.size, RELATIVE_HALF_WIDTH),
-                    (high - low) / 2 > RELATIVE_HALF_WIDTH[0] * self.size,
-                ),
+                max(_level(margin / self.size, RELATIVE_HALF_WIDTH), is_wide),
                 f"The interval is wide: {high - low:.3g} across, for returns of about {self.size:.3g}.",
             ),
         ]
@@ -108,15 +106,10 @@ def assess(
     assert evidence is not None
     covered = support(problem, evidence, refit, log.scaled(return_range[0]))
     found = audit(problem, evidence, starts)
-    if (
-        covered.stopped is not None
-        and covered.evidence is not None
-        and covered.escape_chance > ESCAPE_CHANCE[0]
-    ):
+    if covered.escape_chance > ESCAPE_CHANCE[0] and covered.stopped and covered.evidence:
+        on_the_log = audit(covered.stopped, covered.evidence, starts)
         found = replace(
-            audit(covered.stopped, covered.evidence, starts),
-            diagnostics=found.diagnostics,
-            effective_episodes=found.effective_episodes,
+            on_the_log, diagnostics=found.diagnostics, effective_episodes=found.effective_episodes
         )
     steps = float(evidence.weight.sum())
     size = unit * max(
@@ -164,10 +157,8 @@ def bounds(
     """V_in + E·low and V_in + E·high."""
     if covered.worst_value is None:
         return value, value
-    worst = log.returns(covered.worst_value)
-    return worst, min(
-        worst + covered.escape_chance * (return_range[1] - return_range[0]), max(return_range[1], worst)
-    )
+    worst, (low, high) = log.returns(covered.worst_value), return_range
+    return worst, min(worst + covered.escape_chance * (high - low), max(high, worst))
 
 
 def _may_never_end(log: Log, evidence: Evidence) -> bool:

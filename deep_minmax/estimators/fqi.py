@@ -39,18 +39,16 @@ def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQ
     # Only logged actions are candidates: Q is unconstrained at any other, and the maximum would find that.
     candidates = torch.tensor(data.action).unique() if log.is_discrete else torch.tensor(data.action[sample])
     scaled = log.scales.actions(candidates).to(where)
-    critic = new_critic(
-        log, [derive_seed("fqi", seed)], log.states.shape[1] + scaled.shape[1], settings.width
-    ).to(where)
+    inputs = log.states.shape[1] + scaled.shape[1]
+    critic = new_critic(log, [derive_seed("fqi", seed)], inputs, settings.width).to(where)
     target = critic.frozen_copy()
 
     def draw(index: int) -> _Rows:
         source = generator("fqi", seed, index)
         rows = torch.randint(len(log), (ROUND, settings.batch), generator=source)
         tried = torch.rand(ROUND, len(scaled), generator=source).argsort(-1)
-        return _Rows(
-            rows.to(where), (tried if log.is_discrete else tried[:, : settings.candidates]).to(where)
-        )
+        tried = tried if log.is_discrete else tried[:, : settings.candidates]
+        return _Rows(rows.to(where), tried.to(where))
 
     def residual(batch: _Rows) -> Tensor:
         rows = batch.rows
@@ -58,12 +56,9 @@ def train_greedy_policy(data: Transitions, out: Path, gamma: float, settings: FQ
         q = critic(pair_inputs(log.states[log.state[rows]], log.action[rows], None)[None])
         return bellman_residual(q, log.reward[rows], log.discount[rows], best.clamp(*log.value_range))
 
+    player = Player(critic, settings.learning_rate, target=target, target_rate=target_rate(log, steps))
     learner = Learner(
-        {
-            "critic": Player(
-                critic, settings.learning_rate, target=target, target_rate=target_rate(log, steps)
-            )
-        },
+        {"critic": player},
         draw,
         lambda batch, _: damping(residual(batch)),
         lambda batch: {"residual_rms": log.reward_unit * residual(batch).square().mean(-1).sqrt()},

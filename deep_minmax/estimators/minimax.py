@@ -79,10 +79,11 @@ def _on_the_log(settings: Minimax, problem: Problem) -> dict[int, Fit]:
     if settings.critic == "linear":
         return fits
     solved = {k: each.evidence for k, each in fits.items() if each.evidence}
-    lost = (
-        beaten(problem.only(list(solved)), list(solved.values()), settings.adversary_width) if solved else []
-    )
-    if wanting := [k for k in fits if dict(zip(solved, lost, strict=True)).get(k, True)]:
+    enough = set()
+    if solved:
+        lost = beaten(problem.only(list(solved)), list(solved.values()), settings.adversary_width)
+        enough = {k for k, has_lost in zip(solved, lost, strict=True) if not has_lost}
+    if wanting := [k for k in fits if k not in enough]:
         game = play(settings, problem.only(wanting))
         for i, (k, neural) in enumerate(zip(wanting, game.fits(), strict=True)):
             fits[k] = closer_fit(fits[k], neural, game.critics, i, game.m[i])

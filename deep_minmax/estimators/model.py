@@ -19,12 +19,13 @@ def check(log: Log) -> None:
 
 
 def fit(settings: Model, problem: Problem) -> list[Fit]:
-    log = problem.log
-    if settings not in log.shared:
-        untrained = Dynamics(log, problem.run, settings.members, settings.width)
-        steps = settings.steps or default_steps(log)
-        log.shared[settings] = untrained.fitted(steps, settings.batch, settings.learning_rate)
-    return [_roll_out(settings, log.shared[settings], policy) for policy in problem.policies]
+    def fitted() -> Dynamics:
+        untrained = Dynamics(problem.log, problem.run, settings.members, settings.width)
+        steps = settings.steps or default_steps(problem.log)
+        return untrained.fitted(steps, settings.batch, settings.learning_rate)
+
+    dynamics = problem.log.once(settings, fitted)
+    return [_roll_out(settings, dynamics, policy) for policy in problem.policies]
 
 
 def _roll_out(settings: Model, dynamics: Dynamics, policy: BoundPolicy) -> Fit:

@@ -34,9 +34,8 @@ def envelopes(settings: Minimax, problem: Problem) -> Tensor:
     log, share, bound = problem.log, settings.envelope_share, settings.weight_bound
     if not share:
         return torch.full_like(log.reward, bound).expand(len(problem.run.policies), -1)
-    return envelope(
-        torch.stack([each.values for each in occupancy_ratios(problem)]), log.base_density, share, bound
-    )
+    ratios = torch.stack([each.values for each in occupancy_ratios(problem)])
+    return envelope(ratios, log.base_density, share, bound)
 
 
 class NeuralGame:
@@ -44,15 +43,14 @@ class NeuralGame:
 
     def __init__(self, settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts]) -> None:
         self.settings, self.problem, self.rollouts, log = settings, problem, rollouts, problem.log
-        self.m, self.replicas = (
-            envelopes(settings, problem),
-            settings.replicas or (1 if rollouts else REPLICAS),
-        )
-        self.imagined = min(round(settings.imagined_share * settings.batch), settings.batch - 1) * bool(
-            rollouts
-        )
+        self.m = envelopes(settings, problem)
+        self.replicas = settings.replicas or (1 if rollouts else REPLICAS)
+        share = settings.imagined_share if rollouts else 0
+        self.model_rows = min(round(share * settings.batch), settings.batch - 1)  # In each batch.
         steps = settings.steps or (STEPS_WITH_ROLLOUTS if rollouts else log.default_steps)
-        self.critics = Critics(problem, settings.width, steps, settings.batch - self.imagined, self.replicas)
+        self.critics = Critics(
+            problem, settings.width, steps, settings.batch - self.model_rows, self.replicas
+        )
         self.critic = self.critics.network
         self.target = self.critic.frozen_copy()
         sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
@@ -69,24 +67,21 @@ class NeuralGame:
     def trained(self, loss: Callable[[Batch, int], Tensor], players: dict[str, Player] | None = None) -> Self:
         settings, critics = self.settings, self.critics
         batches = critics.batches(lambda k, replica: self.m[k] * ~self.held_out[replica])
-        if self.imagined:
-            batches = with_rollouts(batches, self.problem, self.rollouts, self.imagined, self.replicas)
-        span = 1 + self.imagined / settings.batch * N_STEPS / 2
+        if self.model_rows:
+            batches = with_rollouts(batches, self.problem, self.rollouts, self.model_rows, self.replicas)
+        span = 1 + self.model_rows / settings.batch * N_STEPS / 2
         players = players or {
             "critic": critics.player(settings.learning_rate, self.target, span),
             "sign": Player(self.sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM),
         }
         # On the log, a group lasso switches off the columns that would only fit its noise.
-        sparsity = (
-            0
-            if self.rollouts or not settings.damped
-            else SPARSITY * self.critic.scale / len(self.problem.log) ** 0.5
-        )
+        sparsity = SPARSITY * self.critic.scale / len(self.problem.log) ** 0.5
+        is_sparse = settings.damped and not self.rollouts
 
         def penalized(batch: Batch, step: int) -> Tensor:
             return loss(batch, step) + sparsity * self.critic.column_sizes(self.problem.log.states.shape[1])
 
-        self.curves = critics.train(players, penalized if sparsity else loss, batches, self._readings)
+        self.curves = critics.train(players, penalized if is_sparse else loss, batches, self._readings)
         return self
 
     def fits(self, always_evidence: bool = False) -> list[Fit]:
@@ -118,9 +113,8 @@ class NeuralGame:
         settings, problem = self.settings, self.problem
         ratio = occupancy_ratios(problem)[k].values if settings.envelope_share else self.m[k]
         if self.rollouts:
-            return self.rollouts[k].evidence(
-                problem, k, self.critic.members(self._own(k)), ratio.clamp(max=settings.weight_bound)
-            )
+            critic = self.critic.members(self._own(k))
+            return self.rollouts[k].evidence(problem, k, critic, ratio.clamp(max=settings.weight_bound))
         parts = []
         for member, held_out in enumerate(self.held_out, k * self.replicas):
             one = slice(member, member + 1)
@@ -144,9 +138,10 @@ class NeuralGame:
         if settings.envelope_share:
             ratio = occupancy_ratios(self.problem)[k]
             networks["ratio"], details["log_scale"] = ratio.network, float(ratio.log_scale)
-        return {
+        tensors = {
             f"{role}.{key}": x for role, net in networks.items() for key, x in net.state_dict().items()
-        }, details
+        }
+        return tensors, details
 
     @torch.no_grad()
     def _weights(self) -> Tensor:

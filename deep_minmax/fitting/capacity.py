@@ -71,18 +71,14 @@ def beaten(problem: Problem, evidence: Sequence[Evidence], width: int) -> list[b
 
 def closer_fit(linear: Fit, neural: Fit, critics: Critics, k: int, density: Tensor) -> Fit:
     """Of a linear critic that was beaten, and policy k's network."""
-    if linear.evidence is None or (
-        not neural.failure and _network_is_closer(critics, k, linear.evidence, density)
-    ):
+    evidence = linear.evidence
+    if evidence is None or (not neural.failure and _network_is_closer(critics, k, evidence, density)):
         return neural
     # The linear critic is known to miss something, and the network shows how much that could matter.
     # As the worse of the two, it can't do more than triple the variance.
     gap = 0.0 if neural.failure else (neural.value - linear.value) / critics.problem.log.reward_unit
-    most = 1.4 * float(linear.evidence.errors.norm())
-    return replace(
-        linear,
-        evidence=replace(linear.evidence, noise=math.hypot(linear.evidence.noise, min(abs(gap) / 4, most))),
-    )
+    noise = math.hypot(evidence.noise, min(abs(gap) / 4, 1.4 * float(evidence.errors.norm())))
+    return replace(linear, evidence=replace(evidence, noise=noise))
 
 
 @torch.no_grad()

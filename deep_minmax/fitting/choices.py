@@ -86,7 +86,7 @@ class Choices:
 
     @classmethod
     def logged(cls, log: Log, run: Run) -> Self:
-        """The log's own actions. Where it was cut, those of its model, or on a table the most common."""
+        """The log's own actions. Where it was cut, those of its model, or on a table the log's mean."""
         # Of a log that mixes policies, this weighting gives the one policy that has the log's return.
         early = (log.gamma**log.step * (log.step < (log.horizon or math.inf)))[:, None] + 1e-9
         visits = early.new_zeros(len(log.states), 1).index_add_(0, log.state, early)
@@ -115,10 +115,9 @@ class Choices:
         """[..., options]."""
         if self.remaining is not None:
             return embedding(index, self.remaining)
-        count = self.draws.shape[1]
-        return (
-            torch.full((*index.shape, count), 1 / count, device=index.device) if count else self.mean(index)
-        )
+        if count := self.draws.shape[1]:
+            return torch.full((*index.shape, count), 1 / count, device=index.device)
+        return self.mean(index)
 
     def options(self, index: Tensor) -> Tensor:
         """[..., options, A]."""

@@ -134,9 +134,8 @@ class Critics:
         """Inputs for (s₀, π(s₀)). [K, count, D]."""
         problem = self.problem
         pick, uniform = uniforms((2, count), problem.storage, "some starts", problem.run.seed, *key)
-        state = problem.log.starts[(pick.double() * len(problem.log.starts)).long()].expand(
-            len(self.offset), -1
-        )
+        starts = problem.log.starts
+        state = starts[(pick.double() * len(starts)).long()].expand(len(self.offset), -1)
         return problem.chosen_inputs(state, self.offset, uniform, problem.time_at_start(state))
 
     def train(
@@ -152,22 +151,17 @@ class Critics:
         def read(batch: Batch) -> dict[str, Tensor]:
             residual = unit * residual_of(self.network, self.network, batch)
             value = self.problem.log.returns(0) + unit * self.network.bounded(starts).mean(-1)
-            return {"value": value, "residual_rms": residual.square().mean(-1).sqrt()} | readings(
-                batch, residual
-            )
+            common = {"value": value, "residual_rms": residual.square().mean(-1).sqrt()}
+            return common | readings(batch, residual)
 
-        return self.problem.run.train(
-            "critic", Learner(players, batches or self.batches(), loss, read), self.steps
-        )
+        learner = Learner(players, batches or self.batches(), loss, read)
+        return self.problem.run.train("critic", learner, self.steps)
 
     @torch.no_grad()
     def values(self) -> Tensor:
         """Each policy's value, scaled. [K]."""
-        return (
-            start_values(self.problem, self.network, self.offset)
-            .view(len(self.problem.run.policies), -1)
-            .mean(1)
-        )
+        values = start_values(self.problem, self.network, self.offset)
+        return values.view(len(self.problem.run.policies), -1).mean(1)
 
 
 def fits_from(problem: Problem, values: Tensor, curves: Curves) -> list[Fit]:

@@ -15,7 +15,7 @@ from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.basis import CLOCK_COLUMNS, clock
 from deep_minmax.learning.exact import LinearGame, regularized
-from deep_minmax.learning.networks import Critic
+from deep_minmax.learning.networks import Critic, time_inputs
 from deep_minmax.learning.objectives import bellman_residual
 from deep_minmax.learning.sampling import thin, uniforms
 
@@ -51,15 +51,16 @@ def solve_last_layer(
     rows, mass = thin(density, min(max(len(log) // 6, FEWEST_ROWS), MOST_ROWS), *key)
     rows, mass = rows[mass > 0], mass[mass > 0]
     if log.horizon is not None:  # Each row stands for every time, so a small log is read at several.
-        rows, mass = (
-            each.repeat(max(1, min(FEWEST_ROWS // len(each), log.horizon))) for each in (rows, mass)
-        )
+        times = max(1, min(FEWEST_ROWS // len(rows), log.horizon))
+        rows, mass = rows.repeat(times), mass.repeat(times)
     uniform = uniforms((2, len(rows)), problem.storage, *key)
     remaining, mass = problem.time_left(rows, uniform[1]), (mass / mass.sum()).to(device)
     theta = pad(critic.last_layer()[0], (0, CLOCK_COLUMNS))
 
     def with_clock(basis: Tensor, state: Tensor, left: Tensor | None) -> Tensor:
-        time = clock(log.state_step[state]) * (1 if left is None else torch.as_tensor(log.time_share(left)).T)
+        time = clock(log.state_step[state])
+        if left is not None and log.horizon is not None:  # Like the critic, it is 0 when time is up.
+            time = time * time_inputs(left[0], log.gamma, log.horizon)[:, -1:]
         return torch.cat([basis, time.to(device)], -1)
 
     parts, games, spread = [], [], theta.new_zeros(len(theta), len(theta), dtype=torch.float64)

@@ -16,6 +16,7 @@ from deep_minmax.fitting.problem import Problem
 from deep_minmax.fitting.recursion import Recursion, spectral_radius
 from deep_minmax.fitting.table import solve_table
 from deep_minmax.learning.basis import FEW_COLUMNS, FEWEST_COLUMNS, Basis, action_code
+from deep_minmax.learning.exact import ridge
 from deep_minmax.learning.sampling import thin
 
 MOST_ROWS = 2**17  # A larger log is solved on this many, and the rest correct the answer.
@@ -78,10 +79,8 @@ class _Game:
         problem, device = features.problem, features.problem.run.device
         self.features, self.log, log = features, problem.log, problem.log
         self.sizes = [block.shape[1] for block in features.blocks(log.starts[:1])]
-        size, self.least = (
-            sum(self.sizes),
-            _ROUNDING * len(rows) * np.array([0.01] + [1] * (len(self.sizes) - 1)),
-        )
+        size = sum(self.sizes)
+        self.least = _ROUNDING * len(rows) * np.array([0.01] + [1] * (len(self.sizes) - 1))
         sums = torch.zeros(FOLDS, size, 2 * size + 2, dtype=torch.float64, device=device)
         for fold, total in enumerate(sums):
             for part in features.parts(rows[log.fold[rows] % FOLDS == fold]):
@@ -110,9 +109,8 @@ class _Game:
         for factor in _STEADYING:
             solved, inverse, is_stable = self.solve(factor * penalties)
             with np.errstate(all="ignore"):
-                values.append(
-                    float(np.clip(np.nan_to_num(solved.values[-1] @ self.start), *self.log.value_range))
-                )
+                value = np.nan_to_num(solved.values[-1] @ self.start)
+            values.append(float(np.clip(value, *self.log.value_range)))
             if is_stable:
                 break
         return solved, inverse, abs(values[-1] - values[0])
@@ -149,9 +147,9 @@ class _Game:
         for block in (block for block in range(len(best) - 1, 0, -1) if self.sizes[block]):
             for factor in (10, 0.1):
                 before, step = least, np.where(np.arange(len(best)) == block, factor, 1)
-                while (
-                    1 <= (best * step)[block] <= 1e6 and (found := self._held_out_error(best * step)) < least
-                ):
+                while 1 <= (best * step)[block] <= 1e6:
+                    if (found := self._held_out_error(best * step)) >= least:
+                        break
                     best, least = best * step, found
                 if least < before:
                     break
@@ -161,28 +159,22 @@ class _Game:
 def solve_linear(problem: Problem) -> Fit:
     """For a problem of one policy."""
     log, device = problem.log, problem.run.device
-    everything, starts = (
-        torch.arange(len(log), device=problem.storage),
-        log.starts.split(chunk_rows(device)),
-    )
+    everything = torch.arange(len(log), device=problem.storage)
     rows, _ = thin(torch.ones_like(log.reward), MOST_ROWS, "linear", problem.run.seed)
     game = _Game(_Features(problem, Basis.of(log)), rows)
     # The log's own actions need no fine features: their critic is never asked about others.
     if problem.policies and game.features.basis.main.shape[1] > FEWEST_COLUMNS and (focus := game.focus()):
         game = _Game(_Features(problem, Basis.of(log, focus)), rows)
     features, (solved, inverse, steadying) = game.features, game.steady(game.penalties)
-    theta, shares = (
-        torch.tensor(each, dtype=torch.float32).to(device) for each in (solved.values, solved.shares)
-    )
+    theta = torch.tensor(solved.values, dtype=torch.float32).to(device)
+    shares = torch.tensor(solved.shares, dtype=torch.float32).to(device)
     betas = (torch.tensor(solved.flows) @ inverse * (len(rows) / len(log))).float().to(device)
 
     def residuals(part: _Part) -> Tensor:
         """δ in each period. [B, periods]."""
-        then = np.maximum(solved.periods - 1, 0)
+        now, then = solved.periods, np.maximum(solved.periods - 1, 0)
         ending = part.ending[:, None] * shares[then]
-        return (
-            part.now @ theta[solved.periods].T - part.reward[:, None] - ending - part.onward @ theta[then].T
-        )
+        return part.now @ theta[now].T - part.reward[:, None] - ending - part.onward @ theta[then].T
 
     # Filled in place: small results kept between large temporaries would fragment the heap.
     found, done, times = theta.new_empty(4, len(log)), 0, solved.times(log, everything)
@@ -194,7 +186,7 @@ def solve_linear(problem: Problem) -> Fit:
         errors = (weights * residuals(part)).sum(-1)
         found[:, done - len(now) : done] = torch.stack([weights.sum(-1), residual, errors, onward])
     weight, residual, errors, onward = found.to(problem.storage)
-    at_starts = torch.cat([features(each) @ theta[-1] for each in starts])
+    at_starts = torch.cat([features(each) @ theta[-1] for each in log.starts.split(chunk_rows(device))])
     start_values = problem.from_starts(at_starts.to(problem.storage))
     correction = float(errors.sum()) if len(rows) < len(log) else 0.0
     # Residuals of fitted rows are too small, by about the share of the rows that went into fitting.
@@ -204,12 +196,8 @@ def solve_linear(problem: Problem) -> Fit:
     # If the penalties are right about the size of coefficients, this is the spread of the bias they cause.
     beta, size = betas.sum(0).double().cpu() * len(log) / len(rows), weight.abs()
     variance = float(size @ residual.square() / size.sum().clamp(min=1e-30))
-    shrinkage = math.sqrt(
-        variance
-        * float(beta.square() @ torch.tensor(np.repeat(game.penalties, game.sizes)))
-        * len(rows)
-        / len(log)
-    )
+    penalty = float(beta.square() @ torch.tensor(np.repeat(game.penalties, game.sizes)))
+    shrinkage = math.sqrt(variance * penalty * len(rows) / len(log))
     evidence = Evidence(
         everything,
         weight,
@@ -225,14 +213,10 @@ def solve_linear(problem: Problem) -> Fit:
         # A query of the ratio names no step, so the weights are projected on features without the clock.
         some = rows[:: len(rows) // 2**14 + 1]
         timeless = replace(problem, log=replace(log, state_step=0 * log.state_step))
-        x = replace(features, problem=timeless)(log.state[some], log.action[some]).cpu().double()
-        moments = x.T @ (weight[some] / weight.mean()).cpu().double()
-        ratio = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), moments).float()
-        tensors |= {"q": theta[solved.knots()], "ratio": ratio}
-        return tensors | {"knots": torch.tensor(solved.knots())}, {
-            "critic": "linear",
-            "last_step": int(log.state_step.max()),
-        }
+        x = replace(features, problem=timeless)(log.state[some], log.action[some]).cpu()
+        ratio, knots = ridge(x, (weight[some] / weight.mean()).cpu()), solved.knots()
+        tensors |= {"q": theta[knots], "ratio": ratio, "knots": torch.tensor(knots)}
+        return tensors, {"critic": "linear", "last_step": int(log.state_step.max())}
 
     return checked(log, float(evidence.start_values.mean()), evidence=evidence, networks=saved)
 

@@ -122,10 +122,8 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
     if wanted > count:
         returns = torch.cat([returns, from_starts(count, wanted).returns()[0].view(members, -1)], 1)
     start = order[torch.arange(returns.shape[1]) % log.n_starts]
-    sums, visits = (
-        torch.zeros(members, log.n_starts).index_add_(1, start, returns),
-        start.bincount(None, log.n_starts),
-    )
+    sums = torch.zeros(members, log.n_starts).index_add_(1, start, returns)
+    visits = start.bincount(minlength=log.n_starts)
     values = (sums / visits).nanmean(1)
     start_values = (sums.mean(0) / visits).where(visits > 0, values.mean())
     return ModelValue(start_values, values.tolist(), variance(returns, returns.shape[1]) ** 0.5, paths)

@@ -104,10 +104,8 @@ class Problem:
         reward, discount = self.log.reward[rows], self.log.discount[rows]
         if self.choices.staying is not None:
             going_on = discount * self.staying(offset + self.log.next_state[rows])
-            reward, discount = (
-                reward + (discount - going_on) * self.payoff * (then is None or then > 0),
-                going_on,
-            )
+            reward = reward + (discount - going_on) * self.payoff * (then is None or then > 0)
+            discount = going_on
         return reward.to(self.run.device), discount.to(self.run.device)
 
     def from_starts(self, q: Tensor, offset: Tensor | int = 0) -> Tensor:

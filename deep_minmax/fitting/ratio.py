@@ -22,7 +22,7 @@ BATCH = 256
 STARTS = 32  # In each batch.
 LEARNING_RATE = 2e-3
 ROUNDS_PER_POOL = 8
-POOL_SHARE = 0.7  # Of the rows drawn by the ratio so far. The rest keep every row in reach.
+POOL_SHARE = 0.7  # Of the rows drawn by the ratio so far. The rest give every row a chance.
 # A deterministic policy's action is never logged exactly, so its ratio exists only once it is blurred.
 ACTION_BLUR = 0.1
 
@@ -96,9 +96,8 @@ def _fit(problem: Problem) -> Ratio:
         picks = torch.randint(len(log.starts), (ROUND, STARTS), generator=source).to(storage)
         onward = log.next_state[rows].view(size, ROUND, BATCH)
         states = torch.cat([onward, log.starts[picks].expand(size, -1, -1)], -1)
-        action = problem.choices.draw(
-            offset[..., None] + states, uniforms(states.shape[1:], storage, index, run.seed)
-        )
+        uniform = uniforms(states.shape[1:], storage, index, run.seed)
+        action = problem.choices.draw(offset[..., None] + states, uniform)
         if not log.is_discrete:
             blur = ACTION_BLUR * torch.randn(action.shape[1:], generator=source).to(storage)
             action = (action + blur).clamp(lowest, highest)

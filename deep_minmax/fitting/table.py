@@ -51,16 +51,8 @@ def solve_table(problem: Problem) -> Fit:
     """For a problem of one policy."""
     log, size = problem.log, len(problem.log)
     counts, states = Counts(log), torch.arange(len(log.states), device=problem.storage)
-    chances, staying, reward, discount, starts = (
-        each.cpu().numpy()
-        for each in (
-            problem.choices.chances(states),
-            problem.staying(states),
-            log.reward,
-            log.discount,
-            log.starts,
-        )
-    )
+    chances, staying = problem.choices.chances(states).cpu().numpy(), problem.staying(states).cpu().numpy()
+    reward, discount, starts = (each.cpu().numpy() for each in (log.reward, log.discount, log.starts))
     # V(s) is a weighted mean of its rows' targets. A state that has no rows borrows those of all.
     own = chances / (counts.of_pairs + PRIOR_ROWS)
     share = own.ravel()[counts.pair] + (PRIOR_ROWS * own.sum(1) / counts.of_states.clip(1))[counts.state]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -43,21 +42,21 @@ class Basis:
     knots: Tensor  # [knots, len(smooth)]: where those may bend.
 
     @classmethod
-    def of(cls, log: Log, focus: Sequence[int] | None = None) -> Self:
+    def of(cls, log: Log, focus: Sequence[int] | None = None) -> "Basis":
         """With `focus`, only those are main directions. The fewer they are, the finer their features."""
-        if (key := (cls, focus and tuple(focus))) not in log.shared:
+
+        def build() -> "Basis":
             sample = log.states[:: max(1, len(log.states) * max(log.states.shape[1], 64) // 2**22)].cpu()
             directions = _leading(sample, MOST_COLUMNS)
-            is_main = torch.isin(
-                every := torch.arange(directions.shape[1]), torch.tensor(focus or every.tolist())
-            )
+            every = torch.arange(directions.shape[1])
+            is_main = torch.isin(every, torch.tensor(focus) if focus else every)
             z = sample @ directions[:, is_main]
             smooth = ((z > z.amin(0)) & (z < z.amax(0))).any(0).nonzero()[:, 0]
             mixed = _leading(z, max(MOST_INTERACTIONS // log.action.shape[1] - CLOCK_COLUMNS, 0))
             parts = directions[:, is_main], directions[:, ~is_main], mixed, smooth, _knots(z[:, smooth])
-            log.shared[key] = cls(*(each.to(log.storage) for each in parts))
-        basis: Self = log.shared[key]
-        return basis
+            return cls(*(each.to(log.storage) for each in parts))
+
+        return log.once((cls, tuple(focus or ())), build)
 
     @cached_property
     def _pairs(self) -> Tensor:

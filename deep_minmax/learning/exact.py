@@ -46,6 +46,13 @@ def regularized(gram: Tensor) -> Tensor:
     return gram + _FLAT * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
 
 
+def ridge(x: Tensor, y: Tensor) -> Tensor:
+    """The coefficients of y [B] on x [B, P], with a penalty of one row."""
+    x = x.double()
+    fitted: Tensor = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1], device=x.device), x.T @ y.double())
+    return fitted.float()
+
+
 def solve_finite_game(residuals: Tensor, weights: Tensor) -> tuple[int, float]:
     """The index of the best critic and the game's value, from each critic's δ [F, N] and each w [W, N].
 

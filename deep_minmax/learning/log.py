@@ -1,9 +1,9 @@
 """A log as the networks see it: scaled tensors, with each state stored once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ FEWEST_START_ROWS = 1024  # Few starts are repeated, so that a random policy's f
 MOST_TABLE_STATES = 20_000
 MOST_SINGLE_PAIRS = 0.25  # Of a table's rows. Where more pairs are logged only once, counting can't do.
 _CHUNK_NUMBERS = 2**21
+
+Work = TypeVar("Work")
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,11 @@ class Log:
     cut: Tensor  # [N] bool: the episode goes on, but the log doesn't show how.
     step: Tensor  # [N]
     block: Tensor  # [N]: episodes, with very long ones cut up. Blocks count as independent.
-    fold: Tensor  # [N], the same throughout a block.
+    fold: Tensor  # [N], the same throughout a block, if there are as many blocks as folds.
     reward_unit: float
     reward_shift: float
     value_range: tuple[float, float]
-    shared: dict[object, Any] = field(default_factory=dict)  # Work that doesn't depend on the policy.
+    shared: dict[object, Any] = field(default_factory=dict)  # See `once`.
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -142,6 +144,13 @@ class Log:
     def default_steps(self) -> int:
         return default_steps(len(self), self.steps_that_matter)
 
+    def once(self, key: object, make: Callable[[], Work]) -> Work:
+        """Work that doesn't depend on the policy. Copies of this log by `replace` share it."""
+        if key not in self.shared:
+            self.shared[key] = make()
+        work: Work = self.shared[key]
+        return work
+
     def held_out(self, members: int) -> Tensor:
         """[members, N] bool: the rows that each of that many models never trains on."""
         return self.fold % members == torch.arange(members, device=self.storage)[:, None]
@@ -156,12 +165,6 @@ class Log:
     def time_left(self, rows: Tensor) -> Tensor | None:
         """The steps to go at these rows of the log."""
         return None if self.horizon is None else self.horizon - self.step[rows] % self.horizon
-
-    def time_share(self, remaining: Tensor | None) -> Tensor | float:
-        """The share of the effective horizon that is left."""
-        if remaining is None or self.horizon is None:
-            return 1.0
-        return time_inputs(remaining, self.gamma, self.horizon)[..., -1]
 
     def with_time(self, inputs: Tensor, remaining: Tensor | None) -> Tensor:
         """With a horizon, the networks also see the steps that remain."""
@@ -188,9 +191,8 @@ class Log:
         repeated = np.tile(starts, (math.ceil(FEWEST_START_ROWS / len(starts)), 1))
         rows = StateRows((data.obs, data.next_obs[cut], repeated))
 
-        begins = (
-            data.step % max(1000 if data.n_episodes >= 2 * FOLDS else 50, round(10 * effective)) == 0
-        ) | (np.diff(data.episode, prepend=-1) > 0)
+        block_steps = max(1000 if data.n_episodes >= 2 * FOLDS else 50, round(10 * effective))
+        begins = (data.step % block_steps == 0) | (np.diff(data.episode, prepend=-1) > 0)
         block = begins.cumsum() - 1
         part = block if block[-1] + 1 >= FOLDS else np.arange(size) * FOLDS // size
         fold = torch.randperm(part[-1] + 1, generator=generator("folds", seed)).numpy()[part] % FOLDS
@@ -290,11 +292,10 @@ def range_of_returns(
 
 
 def _check_memory(data: Transitions) -> None:
-    if isinstance(data.action_space, spaces.Discrete) and 24 * len(data) * int(data.action_space.n) > min(
-        free_bytes(CPU), 2**35
-    ):
+    actions = int(data.action_space.n) if isinstance(data.action_space, spaces.Discrete) else 0
+    if 24 * len(data) * actions > min(free_bytes(CPU), 2**35):
         raise InputError(
-            f"{len(data):,} transitions with {int(data.action_space.n):,} actions each don't fit in memory. "
+            f"{len(data):,} transitions with {actions:,} actions each don't fit in memory. "
             "Group the actions, or if they are amounts, give log.action_kind=continuous."
         )
 

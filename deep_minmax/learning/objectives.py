@@ -43,11 +43,6 @@ def flow_loss(
     return logits.logsumexp(-1) - (onward * next_log_ratio).sum(-1) - restarted * start_log_ratio.mean(-1)
 
 
-def lagrangian(start_q: Tensor, weight: Tensor, residual: Tensor, horizon: float) -> Tensor:
-    """Q(s₀, π(s₀))/horizon − ℓ̂(w, Q). It is V^π/horizon when either w = d^π/ρ or Q = Q^π."""
-    return start_q.mean(-1) / horizon - minimax_loss(weight, residual)
-
-
 def flow_sum(weight: Tensor, values: Tensor, discount: Tensor) -> Tensor:
     """The discounted sum of `values` along π's path, from weights proportional to d^π/ρ.
 

@@ -15,6 +15,8 @@ from deep_minmax.data.table import Table
 from deep_minmax.data.transitions import Transitions
 from deep_minmax.learning.log import Log, Scales
 
+_SPACES = "observation_space", "action_space"
+
 
 @dataclass(frozen=True)
 class Units:
@@ -24,9 +26,7 @@ class Units:
     @staticmethod
     def stored(log: Log) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors and JSON details for `load`."""
-        details = {
-            name: described_space(getattr(log.data, name)) for name in ("observation_space", "action_space")
-        }
+        details = {name: described_space(getattr(log.data, name)) for name in _SPACES}
         tensors = {f"scales.{name}": tensor for name, tensor in vars(log.scales).items()}
         table = log.data.table and log.data.table.described()
         return tensors, details | {"encoded": log.data.encoder is not None, "table": table}
@@ -40,10 +40,7 @@ class Units:
     ) -> Self:
         if details["encoded"] and encoder is None:
             raise InputError("These networks were trained through an encoder. Give the same one as encoder=.")
-        none, kinds = (
-            np.empty(0),
-            [space_from_described(details[name]) for name in ("observation_space", "action_space")],
-        )
+        none, kinds = np.empty(0), [space_from_described(details[name]) for name in _SPACES]
         table = Table.from_described(details["table"]) if details.get("table") else None
         layout = Transitions(
             none, none, none, none, none, none, none, kinds[0], kinds[1], None, encoder, table=table

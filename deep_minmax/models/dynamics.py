@@ -118,11 +118,10 @@ class Dynamics:
     @classmethod
     def of(cls, log: Log, run: Run, steps: int | None = None) -> Self:
         """The ensemble that all policies share. It is given up early if it stalls far above `MOST_ERROR`."""
-        key = (cls, steps := steps or default_steps(log))
-        if key not in log.shared:
-            log.shared[key] = cls(log, run).fitted(steps, BATCH, LEARNING_RATE, gives_up=True)
-        dynamics: Self = log.shared[key]
-        return dynamics
+        count = steps or default_steps(log)
+        return log.once(
+            (cls, count), lambda: cls(log, run).fitted(count, BATCH, LEARNING_RATE, gives_up=True)
+        )
 
     def fitted(self, steps: int, batch: int, learning_rate: float, gives_up: bool = False) -> Self:
         unseen = self.logged(self.held_out_rows(self.log.base_density, _ROWS_IN_READINGS))
@@ -151,10 +150,8 @@ class Dynamics:
         pair, ended, onward = (each.to(self.run.device) for each in parts)
         change = onward - pair[..., : onward.shape[-1]]
         outcome = torch.cat([change, log.reward[rows].to(pair.device)[..., None]], -1)
-        known, last = (
-            self.is_number * (1 - ended[..., None]),
-            (outcome[..., -1] - self.last_mean) / self.last_spread,
-        )
+        known = self.is_number * (1 - ended[..., None])
+        last = (outcome[..., -1] - self.last_mean) / self.last_spread
         return Steps(pair, (outcome - self.mean) / self.spread * known, known, ended, last * ended, onward)
 
     @torch.no_grad()

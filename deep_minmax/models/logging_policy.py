@@ -100,10 +100,7 @@ class LoggingPolicy:
 
     @classmethod
     def of(cls, log: Log, run: Run) -> Self:
-        if cls not in log.shared:
-            log.shared[cls] = cls(log, run, log.base_density)
-        model: Self = log.shared[cls]
-        return model
+        return log.once(cls, lambda: cls(log, run, log.base_density))
 
     @torch.no_grad()
     def outputs(self, state: Tensor, fold: Tensor) -> Tensor:

@@ -32,12 +32,9 @@ class Clone:
     """The even mixture of the model's members."""
 
     def __init__(self, log: Log, model: LoggingPolicy) -> None:
-        self.units, self.network, data = (
-            Units.load(*Units.stored(log), log.data.encoder),
-            model.network,
-            log.data,
-        )
-        self.network.cpu()
+        data = log.data
+        self.units = Units.load(*Units.stored(log), data.encoder)
+        self.network = model.network.cpu()
         self.bounds: Sequence[Tensor] = ()
         if isinstance(data.action_space, spaces.Box):
             # Where the log declares no bounds, the clone stays within the actions that it saw.

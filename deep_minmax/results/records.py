@@ -65,7 +65,7 @@ class Estimate:
     # In a merged sweep, each seed's value. Their spread is not a confidence interval.
     seed_values: list[float] = field(default_factory=list)
     escape_chance: float = math.nan  # The discounted chance of leaving what the log covers.
-    unknown_below: float = 0.0  # How far what may follow an escape stretches the interval down.
+    unknown_below: float = 0.0  # How far what may follow an escape lowers the interval's end.
     unknown_above: float = 0.0  # And up.
     gaps: list[Gap] = field(default_factory=list)  # Where the log can't vouch for the policy.
     disagreement: float = math.nan  # The share of logged decisions on which the policy would act otherwise.

@@ -28,8 +28,6 @@ def test_true_weights_turn_any_critics_loss_into_its_error(gamma):
     weight = torch.tensor(ratio * share * len(share))
     expected = (1 - gamma) * (mdp.start @ v - mdp.value(policy, gamma))
     assert objectives.minimax_loss(weight, residual) == pytest.approx(expected)
-    lagrangian = objectives.lagrangian(torch.tensor([mdp.start @ v]), weight, residual, 1 / (1 - gamma))
-    assert lagrangian == pytest.approx((1 - gamma) * mdp.value(policy, gamma))
     total = objectives.flow_sum(7 * weight, torch.tensor(parts[1]), torch.tensor(parts[2]))
     assert total == pytest.approx(mdp.value(policy, gamma))
 
