@@ -140,14 +140,14 @@ def _cells(log: Log, evidence: Evidence, used: Array) -> Array:
     count = max(int(CELLS * len(used) ** 0.5), 1)
     by_step = binned(log.state_step.cpu().numpy(), min(round(count**0.5), MOST_BINS))
     by_value = binned(values.cpu().numpy(), min(count // len(np.unique(by_step[used])), MOST_BINS))
-    return by_step * MOST_BINS + by_value
+    return np.asarray(by_step * MOST_BINS + by_value)
 
 
 def _propensities(problem: Problem, rows: torch.Tensor) -> Array:
     """μ(a | s) of these rows: as logged, or else from the other episodes."""
     log, index = problem.log, rows.cpu().numpy()
     if log.data.action_probability is not None:
-        return log.data.action_probability[index]
+        return np.asarray(log.data.action_probability[index])
     if log.is_table:
         counts = Counts(log)
         others = counts.of_states[counts.state[index]] - 1

@@ -62,7 +62,7 @@ class Search:
     cost: float  # A logged step within a rule weighs as much as this many marked ones.
 
     def score(self, rule: Rule) -> float:
-        return self.marked.share(rule) / (self.marked.mass.sum() + self.cost * self.logged.share(rule))
+        return float(self.marked.share(rule) / (self.marked.mass.sum() + self.cost * self.logged.share(rule)))
 
     def grown(self, rule: Rule, variables: Sequence[Variable]) -> Rule:
         while len(rule) < MOST_CONDITIONS:

@@ -96,7 +96,7 @@ def _label(labels: dict[Any, Any], code: float) -> str:
 
 
 def _element(place: int, steps: Steps) -> Array:
-    return steps.obs[steps.state, place].astype(float)
+    return np.array(steps.obs[steps.state, place], float)
 
 
 def _action(place: int, steps: Steps) -> Array:

@@ -75,7 +75,7 @@ class NeuralGame:
             "sign": Player(self.sign, ADVERSARY_RATE, ADVERSARY_MOMENTUM),
         }
         # On the log, a group lasso switches off the columns that would only fit its noise.
-        sparsity = SPARSITY * self.critic.scale / len(self.problem.log) ** 0.5
+        sparsity: float = SPARSITY * self.critic.scale / len(self.problem.log) ** 0.5
         is_sparse = settings.damped and not self.rollouts
 
         def penalized(batch: Batch, step: int) -> Tensor:

@@ -97,7 +97,7 @@ class Basis:
         own = replace(self, main=torch.eye(size, device=code.device), minor=self.minor[:size, :0])
         others = (each.expand(len(moves), *each.shape[1:]) for each in (step, code * 0 + 1, policy_mean))
         features = torch.cat(own.blocks(moves + 0.1, *others), -1)
-        return (features[1:] != features[0]).unflatten(0, (2, size)).any(0)
+        return torch.unflatten(features[1:] != features[0], 0, (2, size)).any(0)
 
     def _bends(self, z: Tensor) -> Tensor:
         """Each is 0 on the side of its knot that has the mean."""
