@@ -76,7 +76,7 @@ def closer_fit(linear: Fit, neural: Fit, critics: Critics, k: int, density: Tens
         return neural
     # The linear critic is known to miss something, and the network shows how much that could matter.
     # As the worse of the two, it can't do more than triple the variance.
-    gap = 0.0 if neural.failure else (neural.value - linear.value) / critics.problem.log.reward_unit
+    gap = math.inf if neural.failure else (neural.value - linear.value) / critics.problem.log.reward_unit
     noise = math.hypot(evidence.noise, min(abs(gap) / 4, 1.4 * float(evidence.errors.norm())))
     return replace(linear, evidence=replace(evidence, noise=noise))
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import deep_minmax as dm
+from deep_minmax.fitting.capacity import closer_fit
+from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.linear import solve_linear
 from scripts.calibration.worlds import World
 from tests.worlds import (
@@ -138,3 +140,10 @@ def test_residuals_that_are_not_numbers_support_nothing():
     found = evaluated(glide(0.3), Overflowing(), rows=1000).estimate()
     assert found.verdict == "unsupported"
     assert found.low < value_of(glide(0.3)) < found.high
+
+
+def test_a_beaten_linear_critic_is_doubted_most_when_the_network_diverges():
+    rows, ones = torch.arange(4), torch.ones(4)
+    linear = dm.Fit(1.0, evidence=Evidence(rows, ones, ones, ones))
+    kept = closer_fit(linear, dm.Fit(np.nan, "It diverged."), None, 0, ones)
+    assert (kept.value, kept.evidence.noise) == (1, pytest.approx(1.4 * 2))
