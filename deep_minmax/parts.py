@@ -11,7 +11,7 @@ import numpy as np
 from deep_minmax.data.spaces import Array
 from deep_minmax.estimation import Estimation
 from deep_minmax.estimators.settings import Minimax, Settings
-from deep_minmax.learning.log import Log
+from deep_minmax.learning.log import Log, needs_ends
 from deep_minmax.policies.bound import BoundPolicy
 from deep_minmax.policies.cautious import Cautious
 from deep_minmax.policies.greedy import GreedyPolicy
@@ -128,8 +128,7 @@ def _lifts(
     is_linear: bool,
 ) -> dict[str, Difference]:
     log = estimation.log
-    needs_ends = log.gamma == 1 and log.horizon is None
-    never_ends = needs_ends and not log.data.terminated[mask[log.data.episode]].any()
+    never_ends = needs_ends(log.gamma, log.horizon) and not log.data.terminated[mask[log.data.episode]].any()
     if mask.sum() < FEWEST_EPISODES or never_ends:
         return {}
     part = _part(estimation, mask)

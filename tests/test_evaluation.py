@@ -40,6 +40,7 @@ def test_the_self_check_matches_the_logs_returns(finite):
     ("options", "message"),
     [
         ({"gamma": 1.0}, "gamma"),
+        ({"gamma": 1 - 1e-9}, "gamma=0.999999999 without a horizon needs episodes that end"),
         ({"gamma": -0.1}, "gamma"),
         ({"gamma": math.nan}, "gamma"),
         ({"horizon": 0}, "horizon"),

@@ -22,6 +22,7 @@ FOLDS = 12  # So that 2, 3, 4 or 6 models can each hold out an equal share.
 FEWEST_START_ROWS = 1024  # Few starts are repeated, so that a random policy's first action averages out.
 MOST_TABLE_STATES = 20_000
 MOST_SINGLE_PAIRS = 0.25  # Of a table's rows. Where more pairs are logged only once, counting can't do.
+HIGHEST_ENDLESS_GAMMA = 0.99999  # Nearer to 1, rounding costs over 1% of an endless return.
 _CHUNK_NUMBERS = 2**21
 
 Work = TypeVar("Work")
@@ -259,14 +260,19 @@ def discounted_steps(gamma: float, steps: float) -> float:
     return float(steps) if gamma == 1 else float((1 - gamma**steps) / (1 - gamma))
 
 
+def needs_ends(gamma: float, horizon: int | None) -> bool:
+    """Whether only the ends of episodes can bound a return."""
+    return horizon is None and gamma > HIGHEST_ENDLESS_GAMMA
+
+
 def effective_horizon(data: Transitions, gamma: float, horizon: int | None) -> float:
+    if needs_ends(gamma, horizon) and not data.terminated.any():
+        raise InputError(
+            f"gamma={gamma:.15g} without a horizon needs episodes that end, and none in this log does. "
+            f"Give a horizon, or gamma up to {HIGHEST_ENDLESS_GAMMA}."
+        )
     if gamma < 1 or horizon is not None:
         return discounted_steps(gamma, horizon or math.inf)
-    if not data.terminated.any():
-        raise InputError(
-            "gamma=1 without a horizon needs episodes that end, and none in this log does. "
-            "Give a horizon, or gamma below 1."
-        )
     return len(data) / int(data.terminated.sum())
 
 
