@@ -122,6 +122,9 @@ def assess(
     if episodes >= 2:
         quantile = float(stdtrit(episodes - 1, 0.975)) * math.sqrt(episodes / (episodes - 1))
         sampling = unit * quantile * found.standard_error
+    has_no_rewards = not log.data.reward.any()
+    if has_no_rewards:  # An outcome that n episodes never show may still come in 3 of n.
+        sampling = max(sampling, 3 * width / episodes)
     fitting = Z95 * math.hypot(unit * found.fitting_error, failed, ROUNDING * size)
     # An error that is NaN would pass every threshold, so it counts as the widest.
     sampling, fitting = (each if each < width else width for each in (sampling, fitting))
@@ -132,6 +135,8 @@ def assess(
             "from the logged returns. The observations may hide part of the state.",
         )
     ]
+    if has_no_rewards:
+        doubts.append((1, "Every logged reward is 0, so the log can't show what a rare one would be worth."))
     if _may_never_end(log, evidence):
         covered = Support(1.0, log.scaled(return_range[0]))
         doubts.append((2, "Its episodes may never end, and then gamma=1 gives it no value. Give a horizon."))

@@ -234,7 +234,8 @@ def with_propensities(problem: Problem, fit: Fit) -> Fit:
     bias = float(weight @ evidence.residual.double() / weight.sum().clamp(min=1e-12))
     start_values = evidence.start_values - bias * float(weight.sum())
     evidence = Evidence(evidence.rows, weight, evidence.residual - bias, start_values, onward=evidence.onward)
-    return replace(checked(log, float(start_values.mean()), evidence=evidence), networks=fit.networks)
+    found = checked(log, float(start_values.mean()))
+    return found if found.failure else replace(fit, value=found.value, evidence=evidence)
 
 
 def solve_closed_form(problem: Problem) -> Fit:

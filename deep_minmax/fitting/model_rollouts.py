@@ -16,7 +16,6 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from deep_minmax.core.hardware import matmul_precision
 from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.paths import ModelValue, Paths, act, model_value, roll_out
@@ -77,7 +76,7 @@ class Rollouts:
         """Raises InputError for a policy that fails on states that aren't in the log."""
         log, policy, seed = problem.log, problem.policies[k], problem.run.seed
         roots = sample_rows(envelope, BRANCHES, "branches", seed)
-        with seeded(derive_seed("model rollouts", seed)), matmul_precision(problem.run.reduced_precision):
+        with seeded(derive_seed("model rollouts", seed)):
             found = model_value(dynamics, policy)
             state = log.states[log.state[roots]].unflatten(0, (dynamics.members, -1))
             branches = roll_out(dynamics, policy, state, N_STEPS + 1)
@@ -97,7 +96,8 @@ class Rollouts:
         local = self._checked(problem, k, critic, ratio, float(doubt.nan_to_num().quantile(NEARLY_ALL)))
         # A model that is in doubt about each step by some share is in doubt about the value by a like share.
         size = max(abs(float(local.start_values.mean())), paths.life * float(paths.dynamics.spread[-1]))
-        noise = math.hypot(local.noise, COMPOUNDING * float(doubt.clamp(max=1).mean()) * size)
+        own_error = paths.dynamics.error * (1 - paths.dynamics.noise_share) ** 0.5
+        noise = math.hypot(local.noise, COMPOUNDING * max(float(doubt.clamp(max=1).mean()), own_error) * size)
         if paths.dynamics.noise_share < MOSTLY:
             return replace(local, noise=noise)
         return replace(self._checked(problem, k, critic, problem.log.base_density), noise=noise, local=local)

@@ -22,12 +22,14 @@ MEMBERS, WIDTH, DEPTH = 2, 128, 4
 BATCH, LEARNING_RATE = 512, 1.5e-2
 HELD_OUT_ROWS = 50_000  # Enough to measure a member by. On a large log it trains on all the others.
 MOST_ERROR = 0.1  # Above this, the default estimator stays on the log.
+POLISH = 16  # A last stage in float32 has this many times fewer steps, and a learning rate as much lower.
 MOSTLY = 0.9  # With this `noise_share`, the errors count as the system's own noise.
 MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
 OVERSHOOT = 0.5  # Paths may leave the logged range of a column by this share of it.
 _SCALE_WEIGHT = 0.02  # Small, so that the hidden layers serve the mean.
 _OUTLIER = 10  # An error of more than this many predicted scales pulls no harder than one of that size.
 _LEAST_ERROR = 0.01
+_USUAL = 3  # Predicted scales.
 _DONORS, _ROWS_IN_READINGS = 2**15, 2**10
 
 
@@ -131,7 +133,13 @@ class Dynamics:
             is_hopeless=lambda curves: gives_up and _has_stalled(curves),
         )
         shape = [tuple(weight.shape) for weight in self.network.weights]
-        self.run.per_log(steps, batch, learning_rate, gives_up, shape).train("dynamics", learner, steps)
+        run = self.run.per_log(steps, batch, learning_rate, gives_up, shape)
+        curves = run.train("dynamics", learner, steps)
+        if not learner.is_hopeless(curves):
+            # Rounding the weights biases each step a little, and over a path that adds up to several percent.
+            last = max(steps // POLISH, 1)
+            polish = self._learner(last, batch, learning_rate / POLISH)
+            replace(run, reduced_precision=False).train("dynamics in float32", polish, last)
         self.network.requires_grad_(False)
         self._measure()
         return self
@@ -205,6 +213,10 @@ class Dynamics:
         self.noise_share = float((1 - own / (noise.square() @ self._scored).mean()).nan_to_num().clamp(min=0))
         # A system's rare shocks are no larger or smaller where its usual noise is.
         self._is_usual = (noise.abs() < _OUTLIER * self.noise_scale.exp()) | (self.noise_share < MOSTLY)
+        if self.noise_share < MOSTLY:
+            # Its largest errors are then in a few odd states, and would push every path one way.
+            noise = noise.clamp(-_USUAL * self.noise_scale.exp(), _USUAL * self.noise_scale.exp())
+            noise, mean = noise - noise.mean(0), 0 * mean
         self.noise = mean + self.noise_share**0.5 * (noise - mean)
 
     def _error(self, errors: Tensor) -> Tensor:
