@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from deep_minmax.fitting.fit import Evidence, Fit
 from deep_minmax.fitting.linear import solve_closed_form
 from deep_minmax.fitting.paths import Paths
 from deep_minmax.fitting.problem import Problem
+from deep_minmax.learning.log import Log
 from deep_minmax.learning.sampling import thin
 from deep_minmax.policies.cautious import USUAL
 
@@ -86,12 +88,19 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
         least = math.log(log.action.shape[1] / USUAL)
         tail = replace(tail, thresholds=(max(tail.thresholds[0], least), tail.thresholds[1]))
     tail = tail.seen_by(surprise(some), mass[:, None] * choices.chances(some))
-    new, cut = torch.zeros_like(visits), log.next_state[log.cut]
+    new, cut = torch.zeros_like(visits), _cut_states(log)
     new[cut] = detectors.drifted(log.states[cut], log.state_fold[cut])
     new[log.starts] = detectors.strange_starts(log)
     if not tail.shares[0]:
         return new[:, None].expand_as(choices.chances(states)) if (new * visits).any() else None
     return tail.marks(surprise(states)).maximum(new[:, None])
+
+
+def _cut_states(log: Log) -> Tensor:
+    """Where the log stops before the return does. From its own starts, no policy acts past the horizon."""
+    if log.horizon is None or not np.array_equal(log.start_rows, log.data.starts):
+        return log.next_state[log.cut]
+    return log.next_state[log.cut & (log.step + 1 < log.horizon)]
 
 
 def _along_paths(problem: Problem, evidence: Evidence, paths: Paths, lowest: float) -> Support:
@@ -103,7 +112,7 @@ def _along_paths(problem: Problem, evidence: Evidence, paths: Paths, lowest: flo
     fold, mass = (live % 2).to(problem.storage), mass / mass.sum()
     start = (live % (weight.shape[1] // paths.dynamics.members)).to(problem.storage)
     surprise = detectors.surprise(state, fold, action[:, None])[:, 0], detectors.actions
-    found = detectors.drifted(state, fold)
+    found = detectors.drifted(state, fold) * bool(len(_cut_states(problem.log)))
     for scores, tail in (surprise, detectors.doubt(paths.dynamics, state, action)):
         found = found.maximum(tail.seen_by(scores, mass, start).marks(scores))
     if not found.any():

@@ -118,3 +118,23 @@ def test_a_policy_that_leaves_the_log_is_not_recommended_over_a_sound_one():
     result = dm.evaluate(log_of(cliff_in_the_actions(False)), policies, gamma=0.8, estimators=[LINEAR])
     assert result.estimate("bold").value > result.estimate("sound").value
     assert result.recommendation().policy == "sound"
+
+
+@pytest.mark.parametrize(("horizon", "escapes"), [(6, False), (12, True)])
+def test_an_age_column_drifts_only_if_the_horizon_outlasts_the_log(horizon, escapes):
+    rng, age = np.random.default_rng(0), np.arange(3000) % 6
+    use, action = rng.normal(size=len(age) + 1), rng.integers(2, size=len(age))
+    log = {
+        "observations": np.c_[age, use[:-1]],
+        "next_observations": np.c_[age + 1, use[1:]],
+        "actions": action,
+        "rewards": action + 0.1 * use[:-1],
+        "terminals": age < 0,
+        "timeouts": age == 5,
+    }
+    settings = dm.Minimax(critic="linear")
+    found = dm.evaluate(
+        log, lambda obs: (obs[:, 0] > -1).long(), gamma=1, horizon=horizon, estimators=[settings]
+    ).estimate()
+    assert found.escape_chance > 0.5 if escapes else found.escape_chance == 0
+    assert escapes or (found.verdict == "supported" and found.value == pytest.approx(6, abs=0.1))
