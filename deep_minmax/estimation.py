@@ -15,7 +15,6 @@ from deep_minmax.assessment.disagreement import disagreement
 from deep_minmax.assessment.draws import sampling_draws
 from deep_minmax.assessment.gaps import gaps
 from deep_minmax.assessment.practice import NAME, Practice, current_practice
-from deep_minmax.assessment.scores import Z95
 from deep_minmax.assessment.verdicts import Assessment, assess, bounds
 from deep_minmax.core.errors import InputError
 from deep_minmax.core.hardware import CPU, free_bytes, matmul_precision
@@ -126,11 +125,11 @@ class Estimation:
         return Measured(value, error, episodes, draws, below, above)
 
     def self_check(self) -> Estimate | None:
-        """The log's own actions, evaluated like a policy's. Its interval is for the logged returns."""
+        """The log's own actions, evaluated like a policy's. Logged returns within its interval pass."""
         if not self.intervals or (fit := self.practice.fit) is None:
             return None
-        gap, error = (self.log.reward_unit * each for each in self.practice.discrepancy)
-        margin = Z95 * math.hypot(error, self.log.reward_unit * float(self.practice.terms.norm()))
+        unit = self.log.reward_unit
+        gap, margin = unit * self.practice.discrepancy.value, unit * self.practice.allowance
         passed = not self.practice.self_check_bias
         return Estimate(
             NAME,

@@ -35,6 +35,7 @@ class Practice:
     fit: Fit | None = None  # The critic of the log's own next actions (SARSA).
     discrepancy: Bias = NO_BIAS  # Of that critic's value from the logged returns.
     self_check_bias: float = 0.0  # Its size, if the self-check failed.
+    allowance: float = 0.0  # The largest discrepancy that passes.
     tail_doubt: float = 0.0  # How far off the critic's part of the value may be.
 
 
@@ -72,8 +73,11 @@ def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practic
     size = max(abs(value), float(log.reward.std(correction=0)) * log.life)
     least = size * (MATERIAL_ON_A_TABLE if log.is_table else MATERIAL)
 
+    def allowance(bias: Bias) -> float:
+        return max(SIGNIFICANT * bias.standard_error, least)
+
     def failure(bias: Bias) -> float:
-        return abs(bias.value) * (abs(bias.value) > max(SIGNIFICANT * bias.standard_error, least))
+        return abs(bias.value) * (abs(bias.value) > allowance(bias))
 
     covered = support(problem, evidence, solve_closed_form, lowest) if checks and is_cut else Support()
     if failure(discrepancy) and not log.is_table:
@@ -87,4 +91,6 @@ def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practic
             value = log.scaled(fit.value) - discrepancy.value if is_cut else value
     terms = max(terms, fitted, key=lambda each: float(each.norm())) if is_cut else terms
     doubt = discrepancy.beyond(SIGNIFICANT) * min(2 * float(left.sum()), 1)
-    return Practice(value, terms, covered, fit, discrepancy, failure(discrepancy), doubt)
+    return Practice(
+        value, terms, covered, fit, discrepancy, failure(discrepancy), allowance(discrepancy), doubt
+    )

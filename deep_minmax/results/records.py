@@ -19,10 +19,12 @@ class Gap:
     logged_share: float = 0.0  # How often the log does it there.
 
     def __str__(self) -> str:
+        if not (self.action or self.where):
+            return "No short rule describes where it leaves the log."
         if self.action:
             deed = f"chooses “{self.action}”" + (f" when {self.where}" if self.where else "")
         else:
-            deed = f"reaches states where {self.where}" if self.where else "does what the log doesn't cover"
+            deed = f"reaches states where {self.where}"
         often = "" if math.isnan(self.share) else f", on {wording.share(self.share)} of its steps"
         if not self.logged_share > 0:
             return f"It {deed}{often}. The log {'never' if self.logged_share == 0 else 'almost never'} does."
