@@ -10,6 +10,7 @@ import pytest
 from deep_minmax.core.errors import InputError
 from deep_minmax.results.comparisons import Difference
 from deep_minmax.results.result import Estimate, Measured, Result
+from deep_minmax.results.storage import to_json
 from tests.made_up import clinic, estimate, result, trained
 
 
@@ -47,12 +48,13 @@ def test_only_episode_returns_get_a_normalised_score():
 
 def test_a_result_survives_saving(tmp_path):
     original = replace(trained(["é", "b"]), self_check=estimate("clone", 3.0), reference_scores=(0.0, 9.0))
-    assert Result.load(original.save(tmp_path)) == original == Result.load(tmp_path)
+    # As text, since NaN equals nothing.
+    assert repr(Result.load(original.save(tmp_path))) == repr(original) == repr(Result.load(tmp_path))
 
 
 def test_gaps_groups_and_cautious_versions_survive_saving(tmp_path):
     loaded = Result.load(clinic().save(tmp_path))
-    assert loaded == clinic()
+    assert to_json(loaded) == to_json(clinic())
     assert loaded.recommendation() == clinic().recommendation()
 
 

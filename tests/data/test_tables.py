@@ -33,7 +33,7 @@ SAVED_AS = {
     "quoted decimal commas": lambda t: t.to_csv(decimal=","),
     "tabs": lambda t: t.to_csv(sep="\t"),
     "savetxt": lambda t: "# " + t.astype(float).to_csv(sep=" ", index=False),
-    "trailing separators": lambda t: t.to_csv(lineterminator=",\n"),
+    "trailing separators": lambda t: t.to_csv(lineterminator="\n").replace("\n", ",\n"),
     "spaces after commas": lambda t: t.to_csv().replace(",", ", "),
     "upper case": lambda t: t.to_csv().upper(),
     "other usual names": lambda t: (
