@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deep_minmax.assessment.holes import Hole, find_holes
 from deep_minmax.fitting.table import Counts
 from deep_minmax.learning.basis import Basis
 from deep_minmax.learning.exact import ridge
@@ -82,6 +83,7 @@ class Detectors:
         self.low, self.high = log.states[: len(log)].aminmax(dim=0)
         self._dynamics: dict[Dynamics, Tail] = {}
         self._fit_drift()
+        self._holes = self._confirmed(find_holes(log, run.seed))
 
     @classmethod
     def of(cls, log: Log, run: Run) -> Self:
@@ -90,6 +92,17 @@ class Detectors:
     def surprise(self, state: Tensor, fold: Tensor, actions: Tensor) -> Tensor:
         """−log μ(a | s) of several actions [B, n, A] in each state. [B, n]."""
         return -self.model.log_likelihood(state, fold, actions)
+
+    def holes_met(
+        self, state: Tensor, actions: Tensor, mass: Tensor, path: Tensor | None = None
+    ) -> dict[Hole, float]:
+        """Of a policy's visits to each hole, the part that is unknown. See `Tail.seen_by`."""
+        shares = {}
+        for hole, logged_rate in self._holes.items():
+            inside = (mass * hole.holds(state, actions)[0]).sum(-1)
+            noise = 0 if path is None else path.bincount(inside).norm()
+            shares[hole] = float(unknown_share(inside.sum() - 2 * noise, logged_rate, ACTIONS))
+        return {hole: share for hole, share in shares.items() if share}
 
     def doubt(self, dynamics: Dynamics, state: Tensor, action: Tensor) -> tuple[Tensor, Tail]:
         """The ensemble's disagreement, which is infinite past the logged range, and its tail."""
@@ -127,6 +140,16 @@ class Detectors:
         tail = Tail.of(distance(log.states[asked], log.fold[asked]), STATES)
         return tail.seen_by(scores, torch.full_like(scores, 1 / len(scores))).marks(scores)
 
+    def _confirmed(self, holes: list[Hole]) -> dict[Hole, float]:
+        """Those that the whole log almost never enters, with the rate that counts as its own."""
+        log, counts = self.log, dict.fromkeys(holes, 0)
+        for state, action in zip(log.state.split(2**15), log.action.split(2**15), strict=True):
+            states = log.states[state]
+            for hole in holes:
+                counts[hole] += int(hole.holds(states, action[:, None])[0].sum())
+        most = max(ACTIONS.tail * len(log), FEWEST_ROWS)
+        return {hole: max((n + 1) / len(log), ACTIONS.tail) for hole, n in counts.items() if n <= most}
+
     def _is_past_the_range(self, state: Tensor) -> Tensor:
         margin = PAST_THE_RANGE * (self.high - self.low)
         return ((state < self.low - margin) | (state > self.high + margin)).any(-1)
@@ -152,6 +175,14 @@ class Detectors:
         tail = Tail.of(usual, STATES)
         if (last > tail.thresholds[0]).sum() >= FEWEST_ROWS:
             self._drift = tail.seen_by(last, torch.full_like(last, 1 / len(last)))
+
+
+def hole_marks(shares: dict[Hole, float], state: Tensor, actions: Tensor) -> Tensor:
+    """[B, n], for several actions [B, n, A] in each state."""
+    marks = state.new_zeros(actions.shape[:2])
+    for hole, share in shares.items():
+        marks = marks.maximum(share * hole.holds(state, actions)[1])
+    return marks
 
 
 def unlogged_pairs(log: Log, visits: Tensor) -> Tensor:

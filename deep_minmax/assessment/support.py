@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deep_minmax.assessment.marks import SCORED_ROWS, Detectors, unlogged_pairs
+from deep_minmax.assessment.marks import SCORED_ROWS, Detectors, hole_marks, unlogged_pairs
 from deep_minmax.fitting.fit import Evidence, Fit
 from deep_minmax.fitting.linear import solve_closed_form
 from deep_minmax.fitting.paths import Paths
@@ -87,13 +87,16 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
         # In the log's own states it has no gap, so a usual action in the tail only shows where it goes.
         least = math.log(log.action.shape[1] / USUAL)
         tail = replace(tail, thresholds=(max(tail.thresholds[0], least), tail.thresholds[1]))
-    tail = tail.seen_by(surprise(some), mass[:, None] * choices.chances(some))
+    mass = mass[:, None] * choices.chances(some)
+    tail = tail.seen_by(surprise(some), mass)
+    holes = detectors.holes_met(log.states[some], choices.options(some), mass)
     new, cut = torch.zeros_like(visits), _cut_states(log)
     new[cut] = detectors.drifted(log.states[cut], log.state_fold[cut])
     new[log.starts] = detectors.strange_starts(log)
-    if not tail.shares[0]:
+    if not (tail.shares[0] or holes):
         return new[:, None].expand_as(choices.chances(states)) if (new * visits).any() else None
-    return tail.marks(surprise(states)).maximum(new[:, None])
+    marks = torch.cat([hole_marks(holes, log.states[s], choices.options(s)) for s in states.split(2**14)])
+    return (marks.maximum(tail.marks(surprise(states))) if tail.shares[0] else marks).maximum(new[:, None])
 
 
 def _cut_states(log: Log) -> Tensor:
@@ -113,6 +116,8 @@ def _along_paths(problem: Problem, evidence: Evidence, paths: Paths, lowest: flo
     start = (live % (weight.shape[1] // paths.dynamics.members)).to(problem.storage)
     surprise = detectors.surprise(state, fold, action[:, None])[:, 0], detectors.actions
     found = detectors.drifted(state, fold) * bool(len(_cut_states(problem.log)))
+    holes = detectors.holes_met(state, action[:, None], mass[:, None], start)
+    found = found.maximum(hole_marks(holes, state, action[:, None])[:, 0])
     for scores, tail in (surprise, detectors.doubt(paths.dynamics, state, action)):
         found = found.maximum(tail.seen_by(scores, mass, start).marks(scores))
     if not found.any():
