@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
-from scipy.signal import lfilter
 from torch import Tensor
 
 from deep_minmax.fitting.fit import Evidence
@@ -19,6 +18,7 @@ from deep_minmax.models.logging_policy import LoggingPolicy
 # A measured bias counts beyond this many of its standard errors. A search for one needs more.
 NOISE, SEARCH_NOISE = 1.4, 2.0
 MEMORY = 0.8  # Of the trace of earlier actions, from one step to the next.
+_DOUBLINGS = (1, 2, 4, 8, 16, 32)
 
 
 class Bias(NamedTuple):
@@ -130,8 +130,9 @@ def _against_history(problem: Problem, evidence: Evidence) -> Bias:
     """If the observations are the whole state, residuals don't depend on how the earlier actions differed
     from the policy's. This is their trend in that, followed to no difference."""
     log, rows = problem.log, evidence.rows
-    gaps = (log.action - problem.choices.mean(log.state)).cpu().numpy()
-    traces = torch.tensor(lfilter([0, 1 - MEMORY], [1, -MEMORY], gaps, axis=0), device=rows.device)
+    traces = (1 - MEMORY) * (log.action - problem.choices.mean(log.state)).double().roll(1, 0)
+    for lag in _DOUBLINGS:  # The sum of MEMORY^k times the gap k + 1 rows before.
+        traces = traces.add(traces.roll(lag, 0), alpha=MEMORY**lag)
     step = log.step[rows]
     trace = traces[rows] - MEMORY ** step[:, None].double() * traces[(rows - step).clamp(min=0)]
     weight = evidence.weight.clamp(min=0).double() + 1e-30

@@ -22,7 +22,7 @@ SEARCHED_ROWS, _SEARCHED_NUMBERS = 2**15, 2**23
 LEVELS = (0.5, 0.3, 0.15, 0.06)  # The shares of the log past the amounts of a control that are tried.
 MOST_EVENTS = 96
 STRAYS, NEIGHBOURS = 3, 40  # Takers that a hole may hold, and those around it that it is compared with.
-# −log of the chance that luck made a hole must pass the first, and the second for each number that was fitted.
+# −log of the chance that luck made a hole must pass the first, plus the second for each fitted number.
 # A search finds as much in about one log in a hundred that has no hole.
 SURPRISE, SURPRISE_PER_NUMBER = 15.0, 1.5
 RIM = 6  # In takers: how far a fitted border may be from the true one, to either side.

@@ -95,7 +95,7 @@ class Search:
         cells = (self.bins.T[:, :, None] // step == np.arange(_COARSE)).reshape(self.x.shape[1], -1)
         cells = cells.astype(np.float32)
         beam, best = [_Box(event, ()) for event in range(events)], {}
-        for size in range(1, min(SEED_COLUMNS, len(self.x)) + 1):
+        for _ in range(min(SEED_COLUMNS, len(self.x))):
             inside, own = np.stack([self._inside(box.spans) for box in beam]), [box.event for box in beam]
             expected, found = (
                 ((each[own] * inside) @ cells).reshape(len(beam), -1, _COARSE) @ _IN_SPAN.T
@@ -136,7 +136,7 @@ class Search:
         return _Box(box.event, tuple(spans))
 
     def _best_span(self, event: int, others: list[_Span], cost: float) -> tuple[float, list[_Span]]:
-        """The most expected takers, less `cost` for each real one, with up to one more span. And the spans."""
+        """The most expected takers, less `cost` for each real one, and the spans, with up to one more."""
         rows, size = np.flatnonzero(self._inside(others)), len(self.x)
         gain = self.expected[event, rows] - cost * self.takers[event, rows]
         totals = np.zeros((size, _FINE + 1))

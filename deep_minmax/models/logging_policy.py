@@ -42,6 +42,16 @@ def mixture_parts(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return outputs[..., :COMPONENTS].log_softmax(-1), mean, LEAST_SCALE + softplus(scale)
 
 
+def _mixture_log_density(outputs: Tensor, action: Tensor) -> Tensor:
+    """With the few components and controls leading, which is several times as fast as torch.distributions."""
+    outputs, action = outputs.movedim(-1, 0).contiguous(), action.movedim(-1, 0).contiguous()
+    logits, mean, scale = outputs.split([COMPONENTS, *[COMPONENTS * len(action)] * 2])
+    mean, scale = (each.unflatten(0, (COMPONENTS, -1)) for each in (mean, LEAST_SCALE + softplus(scale)))
+    z = (action - mean) / scale
+    parts = logits.log_softmax(0) - scale.log().addcmul(z, z, value=0.5).sum(1)
+    return parts.logsumexp(0) - len(action) * math.log(2 * math.pi) / 2
+
+
 def mixture(logits: Tensor, parts: Distribution) -> MixtureSameFamily:
     return MixtureSameFamily(
         Categorical(logits=logits, validate_args=False), Independent(parts, 1, False), validate_args=False
@@ -132,10 +142,8 @@ class LoggingPolicy:
         low, high = self.extremes[action.device]
         # An action at its bound was clipped there, so the draw behind it lay beyond.
         beyond = (action >= high - _ROUNDING).float() - (action <= low + _ROUNDING).float()
-        (logits, mean, scale), action = mixture_parts(outputs), action + 3 * LEAST_SCALE * beyond
-        density: Tensor = mixture(logits, Normal(mean, scale, validate_args=False)).log_prob(action)
-        return density
+        return _mixture_log_density(outputs, action + 3 * LEAST_SCALE * beyond)
 
 
 def default_steps(log: Log) -> int:
-    return ROUND * max(round(min(3000 * (len(log) / 100_000) ** 0.4, 2000) / ROUND), 4)
+    return ROUND * max(round(2000 * min(len(log) / 100_000, 1) ** 0.7 / ROUND), 8)
