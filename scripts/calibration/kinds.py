@@ -171,8 +171,48 @@ def balance() -> World:
     return World(lambda n: dressed(torch.rand(n, axes) - 0.5), step, *steering, *_discount_and_limit())
 
 
-KINDS = {kind.__name__: kind for kind in (finite, clinic, bandit, linear, smooth)}
-HELD_OUT = {kind.__name__: kind for kind in (subscribers, machine, balance)}  # Never used for tuning.
+def tutor() -> World:
+    """Each lesson trains some skills, best where it suits their level. A tired pupil may give up."""
+    skills, lessons, idle = random.randint(2, 4), random.randint(3, 6), random.randint(0, 4)
+    trains, difficulty = Dirichlet(torch.ones(lessons, skills) / 2).sample(), 0.7 * torch.randn(lessons)
+    habit, pace, fading = _smooth(1 + skills, lessons), random.uniform(0.3, 0.7), random.uniform(0.8, 0.93)
+
+    def suits(state: Tensor) -> Tensor:
+        return (-(state[:, 1 : 1 + skills] @ trains.T - difficulty).square()).exp()
+
+    def step(state: Tensor, action: Tensor) -> Outcome:
+        tiredness, skill, fit = state[:, 0], state[:, 1 : 1 + skills], _taken(suits(state), action)
+        passed = (2 * ((skill * trains[action]).sum(1) - difficulty[action])).sigmoid().bernoulli()
+        skill = fading * skill + pace * fit[:, None] * trains[action] + 0.2 * torch.randn_like(skill)
+        tiredness = 0.7 * tiredness + 0.6 * (0.5 - passed) + 0.3 * torch.randn_like(tiredness)
+        after = torch.cat([tiredness[:, None], skill, state[:, 1 + skills :]], 1)
+        return after, passed * (1 + fit), torch.rand(len(state)) < (tiredness - 3).sigmoid()
+
+    choosing = _choosing(lambda s: habit(s[:, : 1 + skills]), lambda s: 3 * suits(s))
+    return World(lambda n: 0.6 * torch.randn(n, 1 + skills + idle), step, *choosing, *_discount_and_limit())
+
+
+def fishery() -> World:
+    """Stocks regrow by chance, and more effort catches more of them. Columns: log stocks, and a log price."""
+    stocks, noise, cost = random.randint(1, 3), random.uniform(0.1, 0.25), random.uniform(0.1, 0.4)
+    growth, rivalry = 0.3 + 0.4 * torch.rand(stocks), random.uniform(0, 0.3)
+
+    def step(state: Tensor, action: Tensor) -> Outcome:
+        stock, price, effort = state[:, :-1].exp(), state[:, -1:], 0.5 * (1.5 * action).sigmoid()
+        left = stock * (1 - effort)
+        crowding = (1 - rivalry) * left + rivalry * left.roll(1, 1)
+        after = torch.cat([(left + 0.05).log() + growth * (1 - crowding), 0.7 * price], 1)
+        earned = 4 * (price.exp() * stock * effort - cost * effort).mean(1)
+        return after + noise * torch.randn_like(after), earned, _never(state)
+
+    steering = _steering(lambda s: s[:, :-1] + s[:, -1:] + 0.3)
+    return World(lambda n: 0.4 * torch.randn(n, stocks + 1), step, *steering, *_discount_and_limit())
+
+
+KINDS = {
+    kind.__name__: kind for kind in (finite, clinic, subscribers, bandit, machine, linear, smooth, balance)
+}
+HELD_OUT = {kind.__name__: kind for kind in (tutor, fishery)}  # Never used for tuning.
 
 
 def _choosing(habit: Function, preference: Function) -> tuple[Policy, Policy]:
