@@ -26,6 +26,8 @@ STRAYS, NEIGHBOURS = 3, 40  # Takers that a hole may hold, and those around it t
 # A search finds as much in about one log in a hundred that has no hole.
 SURPRISE, SURPRISE_PER_NUMBER = 15.0, 1.5
 RIM = 6  # In takers: how far a fitted border may be from the true one, to either side.
+LEAK = 0.005  # A fitted border lets in a fresh taker for each fitted number, up to this share of the rows.
+_ROUNDING = 1e-4  # Rows of one category share a depth, and must stay on one side of a border.
 NEAR = 0.02  # Of a control's logged range. This little past a logged amount is no new action.
 
 
@@ -41,7 +43,13 @@ class _Tested(NamedTuple):
     region: Region
     surprise: float  # Less the allowance for its fitted numbers.
     depths: tuple[float, float]
-    core_rows: Array  # Without takers.
+    core_rows: Array
+
+
+class Inside(NamedTuple):
+    core: Tensor  # [B, n]
+    whole: Tensor  # [B, n]
+    core_states: Tensor  # [B, 1], whatever the action.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,16 +61,19 @@ class Hole:
     amounts: tuple[float, float]
     region: Region | None = None  # None is everywhere.
     depths: tuple[float, float] = (0.0, 0.0)
+    slack: float = 0.0  # The takers that a fresh log would have in the core, beyond this one's.
 
-    def holds(self, state: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """For several actions [B, n, A] in each state. [B, n] each."""
+    def holds(self, state: Tensor, actions: Tensor) -> Inside:
+        """For several actions [B, n, A] in each state."""
         push = self.side * actions[..., self.control]
-        core, whole = (push > amount for amount in self.amounts)
-        if self.region is None:
-            return core, whole
-        values = state[:, self.region.columns.tolist()].cpu().numpy()
-        depth = torch.tensor(self.region.depth(values)[:, None], device=state.device)
-        return core & (depth >= self.depths[0]), whole & (depth > self.depths[1])
+        depth = torch.ones_like(state[:, :1])
+        if self.region is not None:
+            values = state[:, self.region.columns.tolist()].cpu().numpy()
+            depth = torch.tensor(self.region.depth(values)[:, None], device=state.device)
+        deep = depth >= self.depths[0]
+        return Inside(
+            deep & (push > self.amounts[0]), (depth > self.depths[1]) & (push > self.amounts[1]), deep
+        )
 
 
 def find_holes(log: Log, seed: int) -> list[Hole]:
@@ -85,12 +96,11 @@ def find_holes(log: Log, seed: int) -> list[Hole]:
         (control, side, _), taker = events[index], takers[events[index]]
         found = max((_tested(region, states, taker) for region in guesses), key=lambda each: each.surprise)
         if found.surprise > SURPRISE:
-            amounts = 0.5, 0.5
-            if not log.is_discrete:  # The true limit is the most that the log does there.
-                most = np.sort(side * actions[found.core_rows, control])[-STRAYS - 1 :]
-                amounts = float(most[-1] + near[control]), float(most[0] + near[control] / 4)
-            holes.append(Hole(control, side, amounts, found.region, found.depths))
-    return holes
+            pushes = side * actions[found.core_rows, control]
+            amounts = (0.5, 0.5) if log.is_discrete else _limits(pushes, near[control])
+            slack = min(found.region.freedom, LEAK * len(found.core_rows))
+            holes.append(Hole(control, side, amounts, found.region, found.depths, slack))
+    return list({(each.control, each.side, each.amounts, each.depths): each for each in holes}.values())
 
 
 def _events(log: Log, actions: Array) -> Iterator[_Event]:
@@ -101,6 +111,13 @@ def _events(log: Log, actions: Array) -> Iterator[_Event]:
         for side in (1, -1):
             amounts = np.unique(np.quantile(side * values, 1 - np.array(LEVELS), method="lower"))
             yield from (_Event(control, side, amount) for amount in amounts)
+
+
+def _limits(pushes: Array, near: float) -> tuple[float, float]:
+    """Of a control in a hole's core: the most that the log does there, but for a few strays far beyond."""
+    most = np.sort(pushes)[::-1][: STRAYS + 2 * RIM + 1]
+    usual = most[min(STRAYS, len(most) - 1)]
+    return float(min(most[0], 2 * usual - most[-1]) + near), float(usual + near / 4)
 
 
 def _tested(region: Region, states: Array, taker: Array) -> _Tested:
@@ -115,5 +132,6 @@ def _tested(region: Region, states: Array, taker: Array) -> _Tested:
     size, spacing = ranks[inside], (ranks[-1] - ranks[inside]) / (len(ranks) - 1 - inside)
     core = order[: int(max(size - RIM * spacing, size / 2)) + 1]
     surprise = -math.log(chances[inside] + 1e-300) - SURPRISE_PER_NUMBER * region.freedom
-    depths = float(depth[core[-1]]), float(depth[order[ranks[inside + RIM]]])
-    return _Tested(region, surprise, depths, core[~taker[core]])
+    inner, outer = depth[[core[-1], order[ranks[inside + RIM]]]].tolist()
+    depths = inner - _ROUNDING * (1 + abs(inner)), outer + _ROUNDING * (1 + abs(outer))
+    return _Tested(region, surprise, depths, core)

@@ -29,6 +29,7 @@ FEWEST_ROWS = 3  # In a tail.
 EDGE = 10  # A gap has soft edges. Once one is found, a tail this many times as large counts too.
 LEAST_DOUBT = 0.03  # Of a step's spread. Members that agree this well know the step, however seldom it is.
 PAST_THE_RANGE = 0.05  # Of a column's logged range.
+SELDOM = 0.1  # Of a policy's steps in a hole's states.
 SCORED_ROWS = 2**16
 
 
@@ -98,10 +99,14 @@ class Detectors:
     ) -> dict[Hole, float]:
         """Of a policy's visits to each hole, the part that is unknown. See `Tail.seen_by`."""
         shares = {}
-        for hole, logged_rate in self._holes.items():
-            inside = (mass * hole.holds(state, actions)[0]).sum(-1)
-            noise = 0 if path is None else path.bincount(inside).norm()
-            shares[hole] = float(unknown_share(inside.sum() - 2 * noise, logged_rate, ACTIONS))
+        for hole, strays in self._holes.items():
+            inside = hole.holds(state, actions)
+            met = (mass * inside.core).sum(-1)
+            # A fitted border leaks, which excuses only a policy that seldom does it there.
+            is_seldom = met.sum() < SELDOM * (mass * inside.core_states).sum()
+            logged_rate = max((1 + (strays + hole.slack) * bool(is_seldom)) / len(self.log), ACTIONS.tail)
+            noise = 0 if path is None else path.bincount(met).norm()
+            shares[hole] = float(unknown_share(met.sum() - 2 * noise, logged_rate, ACTIONS))
         return {hole: share for hole, share in shares.items() if share}
 
     def doubt(self, dynamics: Dynamics, state: Tensor, action: Tensor) -> tuple[Tensor, Tail]:
@@ -140,15 +145,15 @@ class Detectors:
         tail = Tail.of(distance(log.states[asked], log.fold[asked]), STATES)
         return tail.seen_by(scores, torch.full_like(scores, 1 / len(scores))).marks(scores)
 
-    def _confirmed(self, holes: list[Hole]) -> dict[Hole, float]:
-        """Those that the whole log almost never enters, with the rate that counts as its own."""
+    def _confirmed(self, holes: list[Hole]) -> dict[Hole, int]:
+        """Those that the whole log almost never enters, with its rows in each."""
         log, counts = self.log, dict.fromkeys(holes, 0)
         for state, action in zip(log.state.split(2**15), log.action.split(2**15), strict=True):
             states = log.states[state]
             for hole in holes:
-                counts[hole] += int(hole.holds(states, action[:, None])[0].sum())
+                counts[hole] += int(hole.holds(states, action[:, None]).core.sum())
         most = max(ACTIONS.tail * len(log), FEWEST_ROWS)
-        return {hole: max((n + 1) / len(log), ACTIONS.tail) for hole, n in counts.items() if n <= most}
+        return {hole: count for hole, count in counts.items() if count <= most}
 
     def _is_past_the_range(self, state: Tensor) -> Tensor:
         margin = PAST_THE_RANGE * (self.high - self.low)
@@ -181,7 +186,7 @@ def hole_marks(shares: dict[Hole, float], state: Tensor, actions: Tensor) -> Ten
     """[B, n], for several actions [B, n, A] in each state."""
     marks = state.new_zeros(actions.shape[:2])
     for hole, share in shares.items():
-        marks = marks.maximum(share * hole.holds(state, actions)[1])
+        marks = marks.maximum(share * hole.holds(state, actions).whole)
     return marks
 
 

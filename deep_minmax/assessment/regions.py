@@ -15,12 +15,13 @@ from deep_minmax.data.spaces import Array
 MOST_COLUMNS = 24  # Of a wider state, those in which the events' rates vary most.
 # Over all events: the boxes that are extended, those that are refined, and the guesses of each other kind.
 BEAM, SEEDS, OTHERS = 192, 16, 4
-SEED_COLUMNS, BOX_COLUMNS = 3, 4
+SEED_COLUMNS, BOX_COLUMNS, JOINING = 3, 4, 4
 _FINE, _COARSE = 1024, 8  # Bins of a column, of equal counts.
 _SPANS = np.array([(0, 1), (7, 8), *((i, i + 2) for i in range(7)), (0, 4), (2, 6), (4, 8)])
 _IN_SPAN = ((_SPANS[:, :1] <= np.arange(_COARSE)) & (np.arange(_COARSE) < _SPANS[:, 1:])).astype(np.float32)
 _TAKER_COSTS = (1.5, 2.5, 4.0)  # In expected takers. They rise, so that a rough box moves before it shrinks.
 _FACE_COST = 1.5  # The same, for each face of a box.
+_LEAST_PART = 0.2  # Of a score's largest weight, for a column to stay in its short form.
 _NEWTON_STEPS, _FARTHEST = 24, 6.0
 
 
@@ -49,15 +50,15 @@ class Search:
     """Among states [N, F], for events [E, N] bool."""
 
     def __init__(self, states: Array, takers: Array) -> None:
-        self.takers = takers.astype(np.float32)
+        self.states, self.takers = states, takers.astype(np.float32)
         self.columns = _telling_columns(states, self.takers)
         self.x = np.ascontiguousarray(states[:, self.columns].T)
         self.bins = _bins(self.x)
         self.linear = _terms(self.x.clip(-_FARTHEST, _FARTHEST), False)
-        self.slopes = _logistic(self.linear, self.takers)
+        self.trends = _logistic(self.linear, self.takers)
         # What a smooth trend expects. A hole drags that down, hence the floor.
         rate = self.takers.mean(1, keepdims=True)
-        self.expected = expit(self.slopes @ self.linear).clip(rate / 3, 0.9)
+        self.expected = expit(self.trends @ self.linear).clip(rate / 3, 0.9)
 
     def regions(self) -> Iterator[tuple[int, list[Region]]]:
         """Events, each with a few guesses at one region."""
@@ -68,20 +69,28 @@ class Search:
             # It starts as the ellipsoid that the box's rows fill.
             z = (x - x[:, inside].mean(1, keepdims=True)) / (x[:, inside].std(1, keepdims=True) + 0.1)
             start = 4 - np.square(z[: len(box.spans)]).mean(0) * 3
-            yield box.event, [self._as_region(box), self._gate(box.event, columns, start, True)]
+            yield box.event, [self._as_region(box), self._gate(box.event, self.columns[columns], start, True)]
         # A thin band of one column is lost in coarse bins.
         bands = [self._best_span(event, [], _TAKER_COSTS[-1]) for event in range(len(self.takers))]
         for event in np.argsort([-gain for gain, _ in bands])[:OTHERS]:
             if bands[event][1]:
                 yield event, [self._as_region(_Box(event, tuple(bands[event][1])))]
         # A score over any number of columns starts from the trend, as far down as takers are scarce.
-        trends = -(self.slopes @ self.linear)
+        trends = -(self.trends @ self.linear)
         order = np.argsort(-trends, 1)
         gains = np.take_along_axis(self.expected - _TAKER_COSTS[0] * self.takers, order, 1).cumsum(1)
         for event in np.argsort(-gains.max(1))[:OTHERS]:
             start = trends[event] - trends[event, order[event, gains[event].argmax()]]
             start = 3 * start / (start.std() + 1e-6)
-            yield event, [self._gate(event, list(range(len(self.x))), start, False)]
+            full = self._gate(event, self.columns, start, False)
+            yield event, [full, self._shortened(event, self._shortened(event, full, JOINING), 0)]
+
+    def _shortened(self, event: int, score: Region, joining: int) -> Region:
+        """Fitted again without its slight columns, and with the few others that its border leans on most."""
+        f, sizes = score.depth(self.states[:, score.columns]), abs(score.faces[1:, 0])
+        leaning = abs(self._slopes(event, expit(f), slice(None)) @ self.states)
+        main = score.columns[sizes >= _LEAST_PART * sizes.max()]
+        return self._gate(event, np.union1d(main, np.argsort(-leaning)[:joining]), f, False)
 
     def _inside(self, spans: Iterable[_Span]) -> Array:
         inside = np.ones(self.x.shape[1], bool)
@@ -161,23 +170,29 @@ class Search:
                     middle = (self.x[column, below].max() + self.x[column, ~below].min()) / 2
                     faces.append(sign * np.r_[-middle, axis])
         faces = faces or [np.zeros(1 + len(unit))]
-        return Region(self.columns[[span[0] for span in box.spans]], np.float32(faces).T, len(faces))
+        return Region(
+            self.columns[[span[0] for span in box.spans]], np.array(faces, np.float32).T, len(faces)
+        )
 
-    def _gate(self, event: int, columns: list[int], start: Array, is_curved: bool) -> Region:
+    def _gate(self, event: int, columns: Array, start: Array, is_curved: bool) -> Region:
         """The most likely f, if takers come at the expected rate times σ(−f). By damped Newton steps."""
-        terms = _terms(self.x[columns].clip(-_FARTHEST, _FARTHEST), is_curved)
+        terms = _terms(np.ascontiguousarray(self.states[:, columns].T).clip(-_FARTHEST, _FARTHEST), is_curved)
         taker, expected, unit = self.takers[event], self.expected[event], np.eye(len(terms))
         weights = np.linalg.solve((terms @ terms.T) + 1e-2 * unit, terms @ start).astype(np.float32)
         for _ in range(_NEWTON_STEPS):
             f = weights @ terms
             near = np.flatnonzero(f > -6)
             shut, y, p, own = expit(f[near]), taker[near], expected[near], terms[:, near]
-            rate = p * (1 - shut)
-            slope = own @ (shut * (rate - y) / (1 - rate))
+            slope = own @ self._slopes(event, shut, near)
             curvature = (own * (shut * (1.02 - shut) * (y + p) / 2)) @ own.T
             move = np.linalg.solve(curvature + 1e-2 * unit, slope - 1e-3 * weights).astype(np.float32)
             weights += move / max(1, (abs(move @ slope) / max(1, shut @ p)) ** 0.5)
-        return Region(self.columns[columns], weights[:, None], len(terms) - 1)
+        return Region(columns, weights[:, None], len(terms) - 1)
+
+    def _slopes(self, event: int, shut: Array, rows: Array | slice) -> Array:
+        """Of these rows' log likelihoods in f, where σ(f) is `shut`."""
+        rate = self.expected[event, rows] * (1 - shut)
+        return np.asarray(shut * (rate - self.takers[event, rows]) / (1 - rate))
 
 
 def _terms(x: Array, is_curved: bool) -> Array:

@@ -48,7 +48,7 @@ def _mixture_log_density(outputs: Tensor, action: Tensor) -> Tensor:
     logits, mean, scale = outputs.split([COMPONENTS, *[COMPONENTS * len(action)] * 2])
     mean, scale = (each.unflatten(0, (COMPONENTS, -1)) for each in (mean, LEAST_SCALE + softplus(scale)))
     z = (action - mean) / scale
-    parts = logits.log_softmax(0) - scale.log().addcmul(z, z, value=0.5).sum(1)
+    parts: Tensor = logits.log_softmax(0) - scale.log().addcmul(z, z, value=0.5).sum(1)
     return parts.logsumexp(0) - len(action) * math.log(2 * math.pi) / 2
 
 
