@@ -7,17 +7,20 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from deep_minmax.fitting.capacity import NOISE
 from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.problem import Problem
-from deep_minmax.learning.basis import Basis
+from deep_minmax.learning.basis import Basis, clock
 from deep_minmax.learning.exact import ridge
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.objectives import effective_share
 from deep_minmax.models.logging_policy import LoggingPolicy
 
-# A measured bias counts beyond this many of its standard errors. A search for one needs more.
-NOISE, SEARCH_NOISE = 1.4, 2.0
-MEMORY = 0.8  # Of the trace of earlier actions, from one step to the next.
+SEARCH_NOISE = 2.0  # A bias that was searched for counts only beyond this many of its standard errors.
+USUAL_BIAS = 0.5  # Of a linear or neural critic before it is measured, in standard errors of its value.
+BLUR = 0.3  # Of scaled continuous actions, so that logged ones can stand for a policy's.
+MEMORY = 0.8  # Of a trace of earlier steps, from one step to the next.
+MOST_TRACED = 64  # Columns of the state.
 _DOUBLINGS = (1, 2, 4, 8, 16, 32)
 
 
@@ -33,6 +36,10 @@ class Bias(NamedTuple):
 
     def beyond(self, standard_errors: float) -> float:
         return math.sqrt(max(self.value**2 - (standard_errors * self.standard_error) ** 2, 0))
+
+    def expected(self, usual: float) -> float:
+        """Given this noisy reading, if such biases are Gaussian with that spread."""
+        return self.value * usual**2 / (usual**2 + self.standard_error**2 + 1e-30)
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,11 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
     biases = {"game_value": own, "history_bias": _against_history(problem, evidence)}
     if local := evidence.local:
         biases["game_value"] = Bias.of(log, local.rows, local.weight, local.errors)
-    if log.is_discrete and not log.is_table and evidence.paths is None:
+    if not log.is_table and evidence.paths is None:
         biases["action_bias"] = _against_action_ratios(problem, evidence)
+        is_solved = evidence.onward is not None  # So it has every row.
+        if is_solved and log.discount.any() and log.states.shape[1] <= MOST_TRACED:
+            biases["luck_bias"] = _against_earlier_luck(log, evidence)
     values = torch.tensor(evidence.replica_values, dtype=torch.float64)
     spread = Bias(float(values.std()) / len(values) ** 0.5 if len(values) > 1 else 0.0, float(terms.norm()))
     by_row = rows.cpu().bincount(weight.cpu().double(), len(log))
@@ -87,10 +97,11 @@ def audit(problem: Problem, evidence: Evidence, starts: str) -> Audit:
         "effective_sample_size": len(log) * float(effective_share(by_row)),
     }
     bias = max(each.beyond(NOISE if each is own else SEARCH_NOISE) for each in biases.values())
-    if rival := biases.get("action_bias"):
-        # Short of significance, it counts by its precision beside the estimate's own.
-        variance = float(terms.square().sum())
-        bias = max(bias, abs(rival.value) * variance / (variance + rival.standard_error**2 + 1e-30))
+    if checks := [biases[name] for name in ("action_bias", "luck_bias") if name in biases]:
+        # A linear or neural critic always has some bias, and its checks can't rule out their own noise.
+        usual = USUAL_BIAS * float(terms.norm())
+        unclear = min(math.hypot(*(each.standard_error for each in checks)), usual)
+        bias = math.hypot(max(bias, abs(sum(each.expected(usual) for each in checks))), unclear)
     return Audit(
         terms,
         math.hypot(float(terms.norm()), unseen / 2),
@@ -106,38 +117,82 @@ def _share_checked(evidence: Evidence) -> float:
 
 
 def _against_action_ratios(problem: Problem, evidence: Evidence) -> Bias:
-    """Weights with the exact factor π/μ, for the rare actions that a shrunk critic smooths over."""
+    """Weights with the factor π/μ, for what a shrunk or smooth critic misses of the policy's actions."""
     log, rows, weight = problem.log, evidence.rows, evidence.weight.float()
-    state, basis, model = log.state[rows], Basis.of(log), LoggingPolicy.of(log, problem.run)
-    some = slice(None, None, len(rows) // 2**15 + 1)
-    fitted = ridge(basis.of_states(log.states[state[some]]), weight[some])
-    of_state = torch.cat([basis.of_states(log.states[part]) @ fitted for part in state.split(2**13)])
-    if (logged := log.data.action_probability) is None:
-        parts = [
-            model.log_likelihood(log.states[log.state[own]], log.fold[own], log.action[own, None])
-            for own in rows.split(2**16)
-        ]
-        chance = torch.cat(parts)[:, 0].exp()
-    else:
-        chance = torch.tensor(logged, dtype=torch.float32, device=rows.device)[rows]
-    wanted = (problem.choices.chances(state) * log.action[rows]).sum(-1)
-    fresh = of_state.clamp(min=0) * wanted / chance.clamp(min=1 / len(log))
+    fresh = _explained(log, log.state[rows], weight).clamp(min=0) * _action_ratios(problem, rows)
     fresh = fresh * weight.sum() / fresh.sum().clamp(min=1e-30)
     return Bias.of(log, rows, fresh + weight.abs(), (fresh - weight) * evidence.residual)
+
+
+def _action_ratios(problem: Problem, rows: Tensor) -> Tensor:
+    """π/μ of the logged actions. For continuous ones π is blurred, and the ratios have a mean of 1."""
+    log, choices, model = problem.log, problem.choices, LoggingPolicy.of(problem.log, problem.run)
+    wanted, logged = [], []
+    for own in rows.split(2**14):
+        state, action = log.state[own], log.action[own, None]
+        if log.is_discrete:
+            wanted.append((choices.chances(state) * action[:, 0]).sum(-1).log())
+        else:
+            nearness = -(choices.options(state) - action).square().sum(-1) / (2 * BLUR**2)
+            wanted.append((choices.chances(state).log() + nearness).logsumexp(-1))
+        logged.append(model.log_likelihood(log.states[state], log.fold[own], action)[:, 0])
+    ratios = torch.cat(wanted) - torch.cat(logged)
+    if (known := log.data.action_probability) is not None and log.is_discrete:
+        ratios = torch.cat(wanted) - torch.tensor(known, dtype=torch.float32, device=rows.device)[rows].log()
+    ratios = ratios.exp() if log.is_discrete else len(rows) * ratios.softmax(0)
+    return ratios.clamp(max=len(rows) ** 0.5)  # A few rows would otherwise be all of it.
+
+
+def _explained(log: Log, state: Tensor, values: Tensor, action: Tensor | None = None) -> Tensor:
+    """The part of some rows' values that their states, steps and perhaps actions predict linearly."""
+    basis = Basis.of(log)
+
+    def features(at: slice) -> Tensor:
+        x = log.states[state[at]]
+        parts = [basis.of_states(x), clock(log.state_step[state[at]])]
+        if action is not None:
+            parts += [action[at], (action[at, :, None] * (x @ basis.main @ basis.mixed)[:, None]).flatten(1)]
+        return torch.cat(parts, -1)
+
+    some = slice(None, None, len(state) // 2**15 + 1)
+    fitted = ridge(features(some), values[some])
+    return torch.cat([features(slice(i, i + 2**13)) @ fitted for i in range(0, len(state), 2**13)])
 
 
 def _against_history(problem: Problem, evidence: Evidence) -> Bias:
     """If the observations are the whole state, residuals don't depend on how the earlier actions differed
     from the policy's. This is their trend in that, followed to no difference."""
     log, rows = problem.log, evidence.rows
-    traces = (1 - MEMORY) * (log.action - problem.choices.mean(log.state)).double().roll(1, 0)
-    for lag in _DOUBLINGS:  # The sum of MEMORY^k times the gap k + 1 rows before.
-        traces = traces.add(traces.roll(lag, 0), alpha=MEMORY**lag)
-    step = log.step[rows]
-    trace = traces[rows] - MEMORY ** step[:, None].double() * traces[(rows - step).clamp(min=0)]
+    trace = _traces(log, log.action - problem.choices.mean(log.state))[rows].double()
     weight = evidence.weight.clamp(min=0).double() + 1e-30
     mean = weight @ trace / weight.sum()
     trace = trace - mean
     covariance = (weight[:, None] * trace).T @ trace / weight.sum()
     lever = -trace @ torch.linalg.solve(covariance + 1e-4 * torch.eye(len(mean), device=rows.device), mean)
     return Bias.of(log, rows, weight * lever, weight * lever * evidence.residual)
+
+
+def _against_earlier_luck(log: Log, evidence: Evidence) -> Bias:
+    """The residuals' trend in how earlier steps turned out beyond what was expected, followed to no luck.
+
+    The log often reaches a good state through something that it hides, where a policy gets there by acting.
+    """
+    going_on, after = log.discount > 0, log.states[log.next_state]
+    luck = torch.zeros_like(after)
+    luck[going_on] = after[going_on] - _explained(
+        log, log.state[going_on], after[going_on], log.action[going_on]
+    )
+    trace = _traces(log, luck)
+    rest = (trace - _explained(log, log.state, trace, log.action)).double()
+    spread = rest.T @ rest + 1e-4 * len(log) * torch.eye(rest.shape[1], device=rest.device)
+    lever = -rest @ torch.linalg.solve(spread, evidence.weight.double() @ trace.double())
+    return Bias.of(log, evidence.rows, lever, lever * evidence.residual)
+
+
+def _traces(log: Log, values: Tensor) -> Tensor:
+    """For each row, a fading mean of the values [N, A] of its episode's earlier steps."""
+    step = log.step[:, None]
+    traces = (1 - MEMORY) * values.roll(1, 0) * (step > 0)
+    for lag in _DOUBLINGS:
+        traces = traces.addcmul(traces.roll(lag, 0), MEMORY**lag * (step > lag))
+    return traces

@@ -13,6 +13,7 @@ from torch import Tensor
 from deep_minmax.core.randomness import derive_seed
 from deep_minmax.fitting.critics import Critics, expected_inputs
 from deep_minmax.fitting.fit import Evidence, Fit
+from deep_minmax.fitting.linear import solve_linear
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.loop import Learner, by_step
 from deep_minmax.learning.networks import Sign
@@ -22,7 +23,7 @@ from deep_minmax.learning.sampling import Order, thin, uniforms
 
 STEPS, BATCH, LEARNING_RATE = 300, 256, 1e-2
 SCORED_ROWS = 2**15
-SIGNIFICANT = 3.0  # Standard errors.
+SIGNIFICANT, NOISE = 3.0, 1.4  # Standard errors: for an adversary to win, and beyond which a bias counts.
 
 
 class _Rows(NamedTuple):
@@ -76,9 +77,23 @@ def closer_fit(linear: Fit, neural: Fit, critics: Critics, k: int, density: Tens
         return neural
     # The linear critic is known to miss something, and the network shows how much that could matter.
     # As the worse of the two, it can't do more than triple the variance.
-    gap = math.inf if neural.failure else (neural.value - linear.value) / critics.problem.log.reward_unit
-    noise = math.hypot(evidence.noise, min(abs(gap) / 4, 1.4 * float(evidence.errors.norm())))
+    problem = critics.problem.only([k])
+    gap = math.inf if neural.failure else (neural.value - linear.value) / problem.log.reward_unit
+    from_network = min(abs(gap) / 4, 1.4 * float(evidence.errors.norm()))
+    noise = math.hypot(evidence.noise, max(from_network, _moved_by(density, problem, evidence)))
     return replace(linear, evidence=replace(evidence, noise=noise))
+
+
+def _moved_by(density: Tensor, problem: Problem, plain: Evidence) -> float:
+    """How far beyond noise the linear value moves, with rows counted as the policy visits them.
+
+    A class that holds Q gives the same answer under any weighting (Hausman's test).
+    """
+    if (weighted := solve_linear(problem, density).evidence) is None:
+        return 0.0
+    gap = float(weighted.start_values.mean() - plain.start_values.mean())
+    noise = float(problem.log.block.cpu().bincount((weighted.errors - plain.errors).cpu()).norm())
+    return math.sqrt(max(gap**2 - (NOISE * noise) ** 2, 0))
 
 
 @torch.no_grad()

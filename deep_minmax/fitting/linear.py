@@ -25,6 +25,9 @@ FOLDS = 4
 FIRST_PENALTIES = (0.0, 10.0, 10.0, 100.0, 1e3, 100.0, 1e3, 1e3)
 _FOCUSES = (1, 2, FEWEST_COLUMNS, 6, FEW_COLUMNS)
 _ROUNDING = 2e-6  # Per row: the least penalty that outweighs float32's errors in the sums.
+# The action times rare states has few rows to learn from, and backups can magnify that noise. So those blocks
+# are shrunk further, if that leaves no more than this share of the value's error.
+_CALMING, _CALMED = np.array([1, 1, 1, 1, 1, 10, 10, 1]), 0.8
 _STEADYING = (1, 1e1, 1e2, 1e3, 1e5, 1e9)
 
 
@@ -35,6 +38,7 @@ class _Part(NamedTuple):
     onward: Tensor
     reward: Tensor
     ending: Tensor
+    density: Tensor
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class _Features:
 
     problem: Problem
     basis: Basis
+    density: Tensor  # [N], with mean 1. The game's weights are this times a linear function of φ.
 
     def inputs(self, state: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """What the basis takes besides the state: of (s, a), or without `action`, its expectation over π."""
@@ -69,6 +74,7 @@ class _Features:
                 self(log.next_state[own]).mul_(going_on[:, None].to(device)),
                 log.reward[own].to(device),
                 ((log.discount[own] - going_on) * problem.payoff).to(device),
+                self.density[own, None].to(device),
             )
 
 
@@ -84,7 +90,7 @@ class _Game:
         sums = torch.zeros(FOLDS, size, 2 * size + 2, dtype=torch.float64, device=device)
         for fold, total in enumerate(sums):
             for part in features.parts(rows[log.fold[rows] % FOLDS == fold]):
-                total += part.now.T @ torch.column_stack(part)
+                total += (part.density * part.now).T @ torch.column_stack(part[:-1])
         self.grams, self.targets = sums.cpu().tensor_split([size], -1)
         self.gram = self.grams.sum(0)
         starts = [problem.staying(s).to(device) @ features(s) for s in log.starts.split(chunk_rows(device))]
@@ -114,6 +120,16 @@ class _Game:
             if is_stable:
                 break
         return solved, inverse, abs(values[-1] - values[0])
+
+    def calm(self) -> None:
+        """Held-out error is that of one backup, and doesn't show what many make of it."""
+        errors = []
+        for penalties in (self.penalties, _CALMING * self.penalties):
+            solved, inverse, is_stable = self.solve(penalties)
+            flow = torch.tensor(solved.flows.sum(0))
+            errors.append(float(flow @ inverse @ flow) ** 0.5 if is_stable else math.nan)
+        if errors[1] < _CALMED * errors[0]:
+            self.penalties = _CALMING * self.penalties
 
     def focus(self) -> list[int] | None:
         """The few directions of the state that predict held-out targets best, if they do better than all."""
@@ -156,15 +172,18 @@ class _Game:
         return best
 
 
-def solve_linear(problem: Problem) -> Fit:
-    """For a problem of one policy."""
+def solve_linear(problem: Problem, density: Tensor | None = None) -> Fit:
+    """For a problem of one policy. A class that can't fit every row fits those of high `density` [N] best."""
     log, device = problem.log, problem.run.device
+    density = torch.ones_like(log.reward) if density is None else density / density.mean()
     everything = torch.arange(len(log), device=problem.storage)
     rows, _ = thin(torch.ones_like(log.reward), MOST_ROWS, "linear", problem.run.seed)
-    game = _Game(_Features(problem, Basis.of(log)), rows)
+    game = _Game(_Features(problem, Basis.of(log), density), rows)
     # The log's own actions need no fine features: their critic is never asked about others.
     if problem.policies and game.features.basis.main.shape[1] > FEWEST_COLUMNS and (focus := game.focus()):
-        game = _Game(_Features(problem, Basis.of(log, focus)), rows)
+        game = _Game(_Features(problem, Basis.of(log, focus), density), rows)
+    if problem.policies and log.discount.any():
+        game.calm()
     features, (solved, inverse, steadying) = game.features, game.steady(game.penalties)
     theta = torch.tensor(solved.values, dtype=torch.float32).to(device)
     shares = torch.tensor(solved.shares, dtype=torch.float32).to(device)
@@ -180,7 +199,7 @@ def solve_linear(problem: Problem) -> Fit:
     found, done, times = theta.new_empty(4, len(log)), 0, solved.times(log, everything)
     for part in features.parts(everything):
         now, done = times[done : done + len(part.now)], done + len(part.now)
-        then, weights = np.maximum(now - 1, 0), part.now @ betas.T
+        then, weights = np.maximum(now - 1, 0), part.density * (part.now @ betas.T)
         onward = (part.onward * theta[then]).sum(-1) + part.ending * shares[then]
         residual = (part.now * theta[now]).sum(-1) - part.reward - onward
         errors = (weights * residuals(part)).sum(-1)

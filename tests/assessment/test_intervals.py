@@ -1,6 +1,7 @@
 """What intervals and verdicts promise where the log covers the policy."""
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ import torch
 
 import deep_minmax as dm
 from deep_minmax.fitting.capacity import closer_fit
-from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.linear import solve_linear
+from scripts.calibration.trials import Trial
 from scripts.calibration.worlds import World
 from tests.worlds import (
     LINEAR,
@@ -142,8 +143,59 @@ def test_residuals_that_are_not_numbers_support_nothing():
     assert found.low < value_of(glide(0.3)) < found.high
 
 
+@dataclass(frozen=True)
+class Beaten(dm.Settings):
+    """A linear critic that lost to its adversary, where the network then diverged."""
+
+    def fit(self, problem):
+        critics, density = SimpleNamespace(problem=problem), problem.log.gamma**problem.log.step + 0.01
+        return [closer_fit(solve_linear(problem), dm.Fit(np.nan, "It diverged."), critics, 0, density)]
+
+
 def test_a_beaten_linear_critic_is_doubted_most_when_the_network_diverges():
-    rows, ones = torch.arange(4), torch.ones(4)
-    linear = dm.Fit(1.0, evidence=Evidence(rows, ones, ones, ones))
-    kept = closer_fit(linear, dm.Fit(np.nan, "It diverged."), None, 0, ones)
-    assert (kept.value, kept.evidence.noise) == (1, pytest.approx(1.4 * 2))
+    kept, plain = (evaluated(glide(0.3), each, rows=1000).estimate() for each in (Beaten(), LINEAR))
+    assert kept.value == plain.value
+    assert kept.margins["fitting"] > kept.margins["sampling"] > plain.margins["fitting"]
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_column_that_only_stands_for_a_hidden_trait_shows_in_earlier_luck(is_hidden):
+    """The trait pays, and raises the second column. So does the action, which pays nothing."""
+
+    def step(state, action):
+        trait, sign = state.T
+        sign = 0.5 * (sign + trait) + action - 0.5 + 0.5 * torch.randn(len(state))
+        return torch.stack([trait, sign], 1), 1 + trait + 0.3 * torch.randn(len(state)), by_chance(state, 0)
+
+    world = World(lambda n: torch.randn(n, 2), step, fair_coin, constant(1), 0.8, 20, hidden=int(is_hidden))
+    found = evaluated(world, LINEAR, rows=8000).estimate()
+    assert (found.value > 6) == is_hidden
+    assert found.diagnostics["luck_bias"] > 0.5 if is_hidden else abs(found.diagnostics["luck_bias"]) < 0.05
+    assert holds(found, 5)
+
+
+def test_a_linear_critic_that_fits_the_wrong_rows_is_found_out():
+    """The policy gains only before the machine wears out, and most of the log comes after that."""
+    world, surprise = Trial("linear", 25_000, 10, has_gap=False).world()
+    found, truth = evaluated(world, Beaten(), rows=25_000).estimate(), value_of(world)
+    assert surprise == "drift"
+    assert truth - found.value > 3 * found.margins["sampling"]
+    assert found.diagnostics["other_error"] > 0.4 * (truth - found.value)
+    assert holds(found, truth)
+
+
+def test_the_actions_effect_in_rare_states_is_shrunk_where_backups_magnify_its_noise(monkeypatch):
+    """The log steers away from a ledge on either side, and the policy walks toward the nearer one."""
+
+    def step(state, action):
+        after = state + 0.2 * action + 0.03 * torch.randn_like(state)
+        return after, torch.ones(len(state)), after[:, 0].abs() > 1
+
+    def logger(state):
+        return (torch.randn_like(state) - state.sign() / 2).clamp(-1, 1)
+
+    world = World(lambda n: torch.rand(n, 1) - 0.5, step, logger, lambda obs: obs.sign() / 2, 0.95, 50)
+    calmed = evaluated(world, LINEAR, 20_000, seed=7).estimate()
+    monkeypatch.setattr("deep_minmax.fitting.linear._CALMED", 0)
+    assert half_width(calmed) < 0.8 * half_width(evaluated(world, LINEAR, 20_000, seed=7).estimate())
+    assert holds(calmed, value_of(world))
