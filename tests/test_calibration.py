@@ -42,5 +42,6 @@ def test_the_runner_finds_gaps_in_tables_and_raises_no_false_alarm(has_gap, tmp_
     run.main(options + ["--gaps"] * has_gap)
     found = [json.loads(file.read_text()) for file in tmp_path.iterdir()]
     assert [each["escape_chance"] > run.ALARM for each in found] == [has_gap] * 3
+    assert [each["hidden_rows"] > 0 for each in found] == [has_gap] * 3
     assert sum(each["held"] for each in found) >= 2
     assert ("Gaps missed" if has_gap else "False alarms") in capsys.readouterr().out

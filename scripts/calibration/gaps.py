@@ -100,7 +100,7 @@ def _with_surprise(world: World, happens: Callable[[Tensor, Tensor], Tensor]) ->
         after, reward, ended = world.step(state, action)
         return after, reward.masked_fill(met, paid), ended | (met & ends)
 
-    return replace(world, step=step)
+    return replace(world, step=step, surprise=happens)
 
 
 def _visited(world: World) -> Steps:

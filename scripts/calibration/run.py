@@ -14,6 +14,7 @@ from scripts.calibration.kinds import HELD_OUT, KINDS
 from scripts.calibration.trials import SIZES, Trial
 
 ALARM = 0.02  # The escape chance above which a verdict is no longer `supported`.
+SMALL_GAP = 80  # In rows that would have met the surprise.
 
 
 def line(trial: dict[str, Any]) -> str:
@@ -49,6 +50,9 @@ def table(trials: pd.DataFrame, has_gap: bool) -> pd.DataFrame:
     groups = {f"{kind}{' (held out)' * (kind in HELD_OUT)}": own for kind, own in trials.groupby("kind")}
     groups |= {f"{size:,} rows": own for size, own in trials.groupby("size")}
     groups |= {f"surprise: {name.replace('_', ' ')}": own for name, own in trials.groupby("surprise")}
+    if has_gap:
+        by_rows = trials.groupby(trials.hidden_rows >= SMALL_GAP)
+        groups |= {f"hides {'at least' if many else 'under'} {SMALL_GAP} rows": own for many, own in by_rows}
     summary = of_gaps if has_gap else of_covered
     return pd.DataFrame(
         {"Worlds": name, "Logs": len(own), **summary(own)} for name, own in (groups | {"all": trials}).items()

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import deep_minmax as dm
 from deep_minmax.core.files import write_atomically
 from deep_minmax.core.randomness import derive_seed, seeded
@@ -27,7 +29,7 @@ class Trial:
     seed: int
     has_gap: bool
 
-    def world(self) -> tuple[World, str]:
+    def world(self, is_shown: bool = False) -> tuple[World, str]:
         """And the name of its surprise. Worlds are drawn until one has a surprise that matters."""
         make = (KINDS | HELD_OUT)[self.kind]
         with seeded(derive_seed("world", self.kind, self.size, self.seed)):
@@ -40,7 +42,14 @@ class Trial:
                 twins = plant(plain)
                 before, after = plain.truth(ROUGH_ROWS), twins.covered.truth(ROUGH_ROWS)
                 if abs(after.value - before.value) > LEAST_STAKE * max(before.scale, after.scale):
-                    return twins.with_gap if self.has_gap else twins.covered, plant.__name__
+                    return twins.with_gap if self.has_gap and not is_shown else twins.covered, plant.__name__
+
+    def hidden_rows(self) -> int:
+        """How many rows would have met the surprise, had the log no gap."""
+        twin, _ = self.world(is_shown=True)
+        with seeded(derive_seed("log", self.kind, self.size, self.seed)):
+            log = twin.log(self.size)
+        return int(twin.surprise(torch.tensor(log["observations"]), torch.tensor(log["actions"])).sum())
 
     def run(self, **options: Any) -> dict[str, Any]:
         """`options` are passed to `evaluate`."""
@@ -53,6 +62,7 @@ class Trial:
         return {
             **vars(self),
             "surprise": surprise,
+            "hidden_rows": self.hidden_rows() if self.has_gap else 0,
             "gamma": world.gamma,
             "truth": truth.value,
             "truth_error": truth.standard_error,

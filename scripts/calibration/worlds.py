@@ -43,6 +43,7 @@ class World:
     time_limit: int  # Of the logged episodes.
     horizon: int | None = None
     hidden: int = 0  # This many leading columns of the state are seen by neither policy, and not logged.
+    surprise: Callable[[Tensor, Tensor], Tensor] | None = None  # Which observations and actions meet one.
 
     @property
     def steps_that_count(self) -> int:
