@@ -13,7 +13,7 @@ import torch
 from scipy.special import betainc
 from torch import Tensor
 
-from deep_minmax.assessment.regions import Region, Search
+from deep_minmax.assessment.regions import MOST_COLUMNS, Region, Search
 from deep_minmax.data.spaces import Array
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.sampling import generator
@@ -22,9 +22,10 @@ SEARCHED_ROWS, _SEARCHED_NUMBERS = 2**15, 2**23
 LEVELS = (0.5, 0.3, 0.15, 0.06)  # The shares of the log past the amounts of a control that are tried.
 MOST_EVENTS = 96
 STRAYS, NEIGHBOURS = 3, 40  # Takers that a hole may hold, and those around it that it is compared with.
-# −log of the chance that luck made a hole must pass the first, plus the second for each fitted number.
-# A search finds as much in about one log in a hundred that has no hole.
-SURPRISE, SURPRISE_PER_NUMBER = 15.0, 1.5
+# −log of the chance that luck made a hole must pass the first, beyond an allowance for the search: for its
+# events, for the choice of columns, and the second for each fitted number. Past those of a quadric, a number
+# costs the third. A search finds as much in about one log in a hundred that has no hole.
+SURPRISE, PER_NUMBER, PER_FURTHER_NUMBER, QUADRIC_NUMBERS = 10.0, 1.5, 2.5, 9
 RIM = 6  # In takers: how far a fitted border may be from the true one, to either side.
 LEAK = 0.005  # A fitted border lets in a fresh taker for each fitted number, up to this share of the rows.
 _ROUNDING = 1e-4  # Rows of one category share a depth, and must stay on one side of a border.
@@ -41,7 +42,7 @@ class _Event(NamedTuple):
 
 class _Tested(NamedTuple):
     region: Region
-    surprise: float  # Less the allowance for its fitted numbers.
+    surprise: float  # Less the allowance for its columns and fitted numbers.
     depths: tuple[float, float]
     core_rows: Array
 
@@ -95,7 +96,7 @@ def find_holes(log: Log, seed: int) -> list[Hole]:
     for index, guesses in Search(states, np.stack([takers[e] for e in events])).regions() if events else ():
         (control, side, _), taker = events[index], takers[events[index]]
         found = max((_tested(region, states, taker) for region in guesses), key=lambda each: each.surprise)
-        if found.surprise > SURPRISE:
+        if found.surprise > SURPRISE + math.log(len(events)):
             pushes = side * actions[found.core_rows, control]
             amounts = (0.5, 0.5) if log.is_discrete else _limits(pushes, near[control])
             slack = min(found.region.freedom, LEAK * len(found.core_rows))
@@ -131,7 +132,10 @@ def _tested(region: Region, states: Array, taker: Array) -> _Tested:
     inside = int(chances.argmin())
     size, spacing = ranks[inside], (ranks[-1] - ranks[inside]) / (len(ranks) - 1 - inside)
     core = order[: int(max(size - RIM * spacing, size / 2)) + 1]
-    surprise = -math.log(chances[inside] + 1e-300) - SURPRISE_PER_NUMBER * region.freedom
+    choices = math.comb(min(states.shape[1], MOST_COLUMNS), len(region.columns)) or 1
+    first = min(region.freedom, QUADRIC_NUMBERS)
+    allowance = math.log(choices) + PER_NUMBER * first + PER_FURTHER_NUMBER * (region.freedom - first)
+    surprise = -math.log(chances[inside] + 1e-300) - allowance
     inner, outer = depth[[core[-1], order[ranks[inside + RIM]]]].tolist()
     depths = inner - _ROUNDING * (1 + abs(inner)), outer + _ROUNDING * (1 + abs(outer))
     return _Tested(region, surprise, depths, core)

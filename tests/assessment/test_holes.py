@@ -63,6 +63,12 @@ def test_an_action_that_is_merely_rarer_in_a_region_leaves_no_hole(seed):
     assert not marked(x, drug(x, rng, np.where(RULES["two thresholds"](x), 0.4, 1)), 1).any()
 
 
+@pytest.mark.parametrize("columns", [24, 200])
+def test_luck_makes_no_hole_among_many_columns_and_actions(columns):
+    x, rng = cases(columns=columns)
+    assert not find_holes(Log.build(decisions(x, rng.integers(25, size=len(x))), x[:1], 0.0, None), 0)
+
+
 def test_a_cap_on_a_dose_is_marked_only_above_it():
     x, rng = cases()
     capped = RULES["two thresholds"](x)
