@@ -5,13 +5,11 @@ in proportion to which rows are drawn, times an adversary's sign u = tanh(g(s, a
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from torch import Tensor
 
-from deep_minmax.core.errors import InputError
 from deep_minmax.estimators import plain_game
-from deep_minmax.estimators.neural_game import NeuralGame, envelopes
+from deep_minmax.estimators.neural_game import NeuralGame
 from deep_minmax.estimators.settings import Minimax
 from deep_minmax.fitting.capacity import beaten, closer_fit
 from deep_minmax.fitting.critics import residual_of
@@ -62,11 +60,7 @@ def _with_model_rollouts(settings: Minimax, problem: Problem) -> dict[int, Fit]:
     wanted = settings.imagined_share and settings.critic != "linear"
     if not (dynamics := trusted_dynamics(problem, settings.steps) if wanted else None):
         return {}
-    m, rollouts = envelopes(settings, problem), {}
-    for k in range(len(m)):
-        with suppress(InputError):  # A policy that is known only in logged states stays on the log.
-            rollouts[k] = Rollouts.of(problem, k, dynamics, m[k])
-        problem.run.progress("Rolling out in the model", k + 1, len(m))
+    rollouts = Rollouts.of(problem, dynamics)
     fits = play(settings, problem.only(list(rollouts)), list(rollouts.values())).fits() if rollouts else []
     return dict(zip(rollouts, fits, strict=True))
 

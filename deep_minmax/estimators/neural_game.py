@@ -15,7 +15,7 @@ from deep_minmax.fitting.fit import Evidence, Fit, Saved, checked, histogram
 from deep_minmax.fitting.last_layer import solve_last_layer
 from deep_minmax.fitting.model_rollouts import N_STEPS, Rollouts, with_rollouts
 from deep_minmax.fitting.problem import Batch, Problem
-from deep_minmax.fitting.ratio import occupancy_ratios
+from deep_minmax.fitting.ratio import Ratio, occupancy_ratios
 from deep_minmax.learning.networks import Sign, Stack, envelope
 from deep_minmax.learning.objectives import effective_share, minimax_loss
 from deep_minmax.learning.optimizers import Player
@@ -29,21 +29,15 @@ SPARSITY = 0.3  # Over √N.
 _AT_BOUND = 0.99
 
 
-def envelopes(settings: Minimax, problem: Problem) -> Tensor:
-    """m on the logged rows. [K, N]."""
-    log, share, bound = problem.log, settings.envelope_share, settings.weight_bound
-    if not share:
-        return torch.full_like(log.reward, bound).expand(len(problem.run.policies), -1)
-    ratios = torch.stack([each.values for each in occupancy_ratios(problem)])
-    return envelope(ratios, log.base_density, share, bound)
-
-
 class NeuralGame:
     """A critic and a sign network for each policy and replica."""
 
     def __init__(self, settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts]) -> None:
         self.settings, self.problem, self.rollouts, log = settings, problem, rollouts, problem.log
-        self.m = envelopes(settings, problem)
+        self.m = torch.full_like(log.reward, settings.weight_bound).expand(len(problem.run.policies), -1)
+        if settings.envelope_share:
+            ratios = torch.stack([each.values for each in self.ratios])
+            self.m = envelope(ratios, log.base_density, settings.envelope_share, settings.weight_bound)
         self.replicas = settings.replicas or (1 if rollouts else REPLICAS)
         share = settings.imagined_share if rollouts else 0
         self.model_rows = min(round(share * settings.batch), settings.batch - 1)  # In each batch.
@@ -63,6 +57,10 @@ class NeuralGame:
         remaining = problem.time_left(rows, grid[0][grid[1]].float())
         self._sample = problem.logged_inputs(rows, self.critics.offset, remaining)
         self._sample_m = self.m[:, rows[0]].repeat_interleave(self.replicas, 0).to(problem.run.device)
+
+    @property
+    def ratios(self) -> list[Ratio]:
+        return [each.ratio for each in self.rollouts] or occupancy_ratios(self.problem)
 
     def trained(self, loss: Callable[[Batch, int], Tensor], players: dict[str, Player] | None = None) -> Self:
         settings, critics = self.settings, self.critics
@@ -111,11 +109,10 @@ class NeuralGame:
 
     def _evidence(self, k: int) -> Evidence:
         settings, problem = self.settings, self.problem
-        ratio = occupancy_ratios(problem)[k].values if settings.envelope_share else self.m[k]
         if self.rollouts:
             critic = self.critic.members(self._own(k))
-            return self.rollouts[k].evidence(problem, k, critic, ratio.clamp(max=settings.weight_bound))
-        parts = []
+            return self.rollouts[k].evidence(problem, k, critic, settings.weight_bound, settings.adversary)
+        ratio, parts = self.ratios[k].values if settings.envelope_share else self.m[k], []
         for member, held_out in enumerate(self.held_out, k * self.replicas):
             one = slice(member, member + 1)
             tests = self.sign.members(one).features if settings.adversary else None
@@ -136,7 +133,7 @@ class NeuralGame:
         }
         details |= {"critic": "network", "scale": self.critic.scale, "bounds": self.problem.log.value_range}
         if settings.envelope_share:
-            ratio = occupancy_ratios(self.problem)[k]
+            ratio = self.ratios[k]
             networks["ratio"], details["log_scale"] = ratio.network, float(ratio.log_scale)
         tensors = {
             f"{role}.{key}": x for role, net in networks.items() for key, x in net.state_dict().items()

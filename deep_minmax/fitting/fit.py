@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_minmax.fitting.paths import Paths
+from deep_minmax.fitting.paths import ModelValue, Paths
 from deep_minmax.learning.log import Log
 
 _SLACK = 0.25  # A critic that leaves the range of returns by this share of it has diverged.
@@ -30,7 +30,11 @@ class Evidence:
     timed_errors: Tensor | None = None  # In place of weight·residual, where both change with the time left.
     onward: Tensor | None = None  # [n] γ·Q(s′, π(s′)), from a critic that was solved on every row.
     local: "Evidence | None" = None  # With weights that keep closer to d^π/ρ than the fit itself does.
-    paths: Paths | None = None  # Where the value is the mean return of these.
+    model: ModelValue | None = None  # Where the value is from model rollouts.
+
+    @property
+    def paths(self) -> Paths | None:
+        return None if self.model is None else self.model.paths
 
     @property
     def errors(self) -> Tensor:

@@ -7,6 +7,7 @@ closely, since its errors, unlike the log's, don't average out.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -16,10 +17,13 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import derive_seed, seeded
+from deep_minmax.fitting.bias import NOISE, Bias
 from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.paths import ModelValue, Paths, act, model_value, roll_out
 from deep_minmax.fitting.problem import Batch, Problem
+from deep_minmax.fitting.ratio import Ratio, path_ratios
 from deep_minmax.learning.log import FOLDS, Log
 from deep_minmax.learning.loop import ROUND, by_step
 from deep_minmax.learning.networks import Critic, pair_inputs
@@ -31,6 +35,11 @@ BRANCHES = 1024  # They show the critic the logged states near the policy's path
 NEARLY_ALL = 0.995
 COMPOUNDING = 2.0  # The value's relative standard error, over the members' mean disagreement on the paths.
 CHECKED_ROWS = 2**14  # Held out, for each member.
+BASE_SHARE = 0.25
+ENDING = 0.04
+LEFT_OVER = 0.3
+_PART = 2**12
+DEBUG = []
 
 
 class _Rows(NamedTuple):
@@ -69,38 +78,62 @@ class Rollouts:
     """One policy in the model."""
 
     found: ModelValue
+    ratio: Ratio
     rows: _Rows
 
     @classmethod
-    def of(cls, problem: Problem, k: int, dynamics: Dynamics, envelope: Tensor) -> Self:
-        """Raises InputError for a policy that fails on states that aren't in the log."""
-        log, policy, seed = problem.log, problem.policies[k], problem.run.seed
-        roots = sample_rows(envelope, BRANCHES, "branches", seed)
-        with seeded(derive_seed("model rollouts", seed)):
-            found = model_value(dynamics, policy)
-            state = log.states[log.state[roots]].unflatten(0, (dynamics.members, -1))
-            branches = roll_out(dynamics, policy, state, N_STEPS + 1)
-        left = problem.time_left(roots, uniforms(roots.shape, roots.device, "branches", seed))
-        whole = _rows(problem, found.paths, problem.time_at_start(found.paths.reward[0].long()), False)
-        short = _rows(problem, branches, None if left is None else left.cpu(), True)
-        short = short._replace(target=short.target + len(whole.target))
-        return cls(found, _Rows(*(torch.cat(parts) for parts in zip(whole, short, strict=True))))
+    def of(cls, problem: Problem, dynamics: Dynamics) -> dict[int, Self]:
+        """Of the policies that can act in states that aren't in the log."""
+        seed, values, rollouts = problem.run.seed, {}, {}
+        for k, policy in enumerate(problem.policies):
+            with suppress(InputError), seeded(derive_seed("model rollouts", seed)):
+                values[k] = model_value(dynamics, policy)
+            problem.run.progress("Rolling out in the model", k + 1, len(problem.policies))
+        ratios = path_ratios(problem.only(list(values)), [v.paths for v in values.values()]) if values else []
+        for (k, found), ratio in zip(values.items(), ratios, strict=True):
+            with suppress(InputError), seeded(derive_seed("branches", seed)):
+                whole = _rows(problem, found.paths, problem.time_at_start(found.paths.reward[0].long()), False)
+                short = _branches(problem, k, dynamics, ratio.values + BASE_SHARE * problem.log.base_density)
+                short = short._replace(target=short.target + len(whole.target))
+                rollouts[k] = cls(found, ratio, _Rows(*map(torch.cat, zip(whole, short, strict=True))))
+        return rollouts
 
-    def evidence(self, problem: Problem, k: int, critic: Critic, ratio: Tensor) -> Evidence:
-        """The model is checked near the policy's path. Where its errors are mostly the system's noise, it
-        has pooled rows from everywhere, and its sampling error is theirs."""
-        paths = self.found.paths
-        rows = sample_rows(paths.weight.flatten(), CHECKED_ROWS // 2, "doubt", problem.run.seed)
-        doubt = paths.dynamics.disagreement(paths.state.flatten(0, 1)[rows], paths.action.flatten(0, 1)[rows])
+    def evidence(self, problem: Problem, k: int, critic: Critic, bound: float, corrects: bool) -> Evidence:
+        """The model is checked near the policy's path, with weights up to `bound`.
+
+        Where its errors are mostly the system's noise, it has pooled rows from everywhere, and its sampling
+        error is theirs. Otherwise the game's value is a bias of its own, and `corrects` takes it off.
+        """
+        paths, log = self.found.paths, problem.log
+        dynamics, rows = paths.dynamics, sample_rows(paths.weight.flatten(), CHECKED_ROWS, "doubt")
+        doubt = paths.doubt.flatten()[rows].nan_to_num(1).clamp(max=1)
         # The learned ratio is rough. A row in more doubt than nearly all of the paths is not near them.
-        local = self._checked(problem, k, critic, ratio, float(doubt.nan_to_num().quantile(NEARLY_ALL)))
-        # A model that is in doubt about each step by some share is in doubt about the value by a like share.
-        size = max(abs(float(local.start_values.mean())), paths.life * float(paths.dynamics.spread[-1]))
-        own_error = paths.dynamics.error * (1 - paths.dynamics.noise_share) ** 0.5
-        noise = math.hypot(local.noise, COMPOUNDING * max(float(doubt.clamp(max=1).mean()), own_error) * size)
-        if paths.dynamics.noise_share < MOSTLY:
-            return replace(local, noise=noise)
-        return replace(self._checked(problem, k, critic, problem.log.base_density), noise=noise, local=local)
+        density, most_doubt = self.ratio.values.clamp(max=bound), float(doubt.quantile(NEARLY_ALL))
+        local = self._checked(problem, k, critic, density, most_doubt)
+        own_error = dynamics.error * (1 - dynamics.noise_share) ** 0.5
+        noise = math.hypot(local.noise, self._drift(max(float(doubt.mean()), own_error)))
+        if dynamics.noise_share >= MOSTLY:
+            return replace(self._checked(problem, k, critic, log.base_density), noise=noise, local=local)
+        bias = Bias.of(log, local.rows, local.weight, local.errors)
+        correction = corrects * bias.beyond(NOISE) ** 2 / (bias.value or 1)
+        DEBUG.append((bias.value*log.reward_unit, bias.standard_error*log.reward_unit,local.noise*log.reward_unit,self.found.sensitivity*log.reward_unit,self._drift(max(float(doubt.mean()), own_error))*log.reward_unit, float(doubt.mean())))
+        return replace(
+            local,
+            residual=local.residual - correction / paths.life,
+            start_values=local.start_values - correction,
+            noise=math.hypot(noise, self.found.sensitivity, LEFT_OVER * correction),
+        )
+
+    def _drift(self, doubt: float) -> float:
+        """A model that is in doubt about each step by some share is in doubt about the value by a like share.
+
+        When an episode ends hangs on all the steps before, so there the doubt adds up.
+        """
+        paths = self.found.paths
+        size = max(abs(float(self.found.start_values.mean())), paths.life * float(paths.dynamics.spread[-1]))
+        log = paths.dynamics.log
+        ended = max(1 - paths.life / log.effective_horizon, 0) if log.gamma < 1 or log.horizon else 1
+        return doubt * size * (COMPOUNDING + paths.dynamics.can_end * ended * paths.life * ENDING)
 
     @torch.no_grad()
     def _checked(
@@ -108,31 +141,39 @@ class Rollouts:
     ) -> Evidence:
         """Q is the model's own backup, so δ is what the model expects of a step less what happened."""
         log, found, dynamics, seed = problem.log, self.found, self.found.paths.dynamics, problem.run.seed
-        rows = dynamics.held_out_rows(density, min(CHECKED_ROWS, len(log)))
+        by_member = dynamics.held_out_rows(density, min(CHECKED_ROWS, len(log)))
+        blend = torch.eye(len(by_member), device=problem.run.device).repeat_interleave(by_member.shape[1], 1)
+        rows = by_member.flatten()
         left = problem.time_left(rows, uniforms(rows.shape, rows.device, "checked", seed))
-        then, logged = None if left is None else (left - 1).to(problem.run.device), dynamics.logged(rows)
 
-        def backup(state: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-            with seeded(seed):  # The same draws on both sides, so that a random policy adds little noise.
-                action, mean = act(dynamics, problem.policies[k], state)
-            x = log.with_time(pair_inputs(state, action, mean if problem.policy_inputs else None), then)
-            values = [
-                critic.bounded(part.expand(len(critic.weights[0]), -1, -1))
-                for part in x.flatten(0, 1).split(2**11)
-            ]
-            return reward + discount * torch.cat(values, 1).mean(0).view_as(reward)
+        def residuals(part: slice) -> Tensor:
+            logged = dynamics.logged(rows[part])
+            then = None if left is None else (left[part] - 1).to(problem.run.device)
+
+            def backup(state: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+                with seeded(part.start):  # The same draws on both sides, so a random policy adds little noise.
+                    action, mean = act(dynamics, problem.policies[k], state)
+                x = log.with_time(pair_inputs(state, action, mean if problem.policy_inputs else None), then)
+                return reward + discount * critic.bounded(x.expand(len(critic.weights[0]), -1, -1)).mean(0)
+
+            step = dynamics.step(*logged.pair.tensor_split([log.states.shape[1]], -1), blend[:, part])
+            outcome = (each[rows[part]].to(problem.run.device) for each in (log.reward, log.discount))
+            return torch.stack([backup(*step[:3]) - backup(logged.next_state, *outcome), step.doubt])
 
         with seeded(derive_seed("checked", seed)):
-            state, action = logged.pair.tensor_split([log.states.shape[1]], -1)
-            expected = sum(backup(*dynamics.step(state, action)) for _ in range(2)) / 2
-        outcome = (each[rows].to(state.device) for each in (log.reward, log.discount))
-        residual = (expected - backup(logged.next_state, *outcome)).flatten().to(problem.storage)
-        is_near = dynamics.disagreement(state.flatten(0, 1), action.flatten(0, 1)) <= most_doubt
-        weight = (found.paths.life * (is_near + 1e-9) / (is_near + 1e-9).sum()).to(problem.storage)
-        starts = found.start_values.to(problem.storage)
-        return Evidence(
-            rows.flatten(), weight, residual, starts, found.member_values, found.noise, paths=found.paths
-        )
+            parts = [residuals(slice(first, first + _PART)) for first in range(0, len(rows), _PART)]
+        residual, doubt = torch.cat(parts, 1).to(problem.storage)
+        is_near = (doubt <= most_doubt) + 1e-9
+        weight, starts = found.paths.life * is_near / is_near.sum(), found.start_values.to(problem.storage)
+        return Evidence(rows, weight, residual, starts, found.member_values, found.noise, model=found)
+
+
+def _branches(problem: Problem, k: int, dynamics: Dynamics, density: Tensor) -> _Rows:
+    log, key = problem.log, ("branches", problem.run.seed)
+    roots = sample_rows(density, BRANCHES, *key)
+    branches = roll_out(dynamics, problem.policies[k], log.states[log.state[roots]], N_STEPS + 1)
+    left = problem.time_left(roots, uniforms(roots.shape, roots.device, *key))
+    return _rows(problem, branches, None if left is None else left.cpu(), True)
 
 
 def with_rollouts(
@@ -165,7 +206,7 @@ def _rows(problem: Problem, paths: Paths, left: Tensor | None, bootstraps: bool)
         discount *= remaining > 1
     if bootstraps:
         reward[-1] = 0
-    paths = Paths(paths.dynamics, paths.state, paths.action, paths.policy_mean, reward, discount)
+    paths = replace(paths, reward=reward, discount=discount)
     density, onward = paths.weight, torch.zeros_like(discount)
     if bootstraps:
         density[-1], onward[:-1] = 0, discount[:-1].flip(0).cumprod(0).flip(0)

@@ -22,6 +22,7 @@ FOLDS = 12  # So that 2, 3, 4 or 6 models can each hold out an equal share.
 FEWEST_START_ROWS = 1024  # Few starts are repeated, so that a random policy's first action averages out.
 MOST_TABLE_STATES = 20_000
 MOST_SINGLE_PAIRS = 0.25  # Of a table's rows. Where more pairs are logged only once, counting can't do.
+EARLY_STEPS = 100  # However long a return is, all of it rests on how the episode begins.
 HIGHEST_ENDLESS_GAMMA = 0.99999  # Nearer to 1, rounding costs over 1% of an endless return.
 _CHUNK_NUMBERS = 2**21
 
@@ -126,8 +127,8 @@ class Log:
 
     @property
     def base_density(self) -> Tensor:
-        """Half uniform, and half the logging policy's own occupancy. [N], with mean 1."""
-        early = (1 - 1 / self.effective_horizon) ** (self.step - self.step.min()).float()
+        """Half uniform, and half the logging policy's own early steps. [N], with mean 1."""
+        early = (1 - 1 / min(self.effective_horizon, EARLY_STEPS)) ** (self.step - self.step.min()).float()
         density: Tensor = 0.5 + 0.5 * early / early.mean()
         return density
 

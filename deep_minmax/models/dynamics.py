@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, embedding, silu
 
-from deep_minmax.core.hardware import hidden_dtype
+from deep_minmax.core.hardware import chunk_rows, hidden_dtype
 from deep_minmax.core.randomness import derive_seed
 from deep_minmax.data.spaces import Array, categories
 from deep_minmax.learning.log import Log
@@ -17,6 +17,7 @@ from deep_minmax.learning.networks import Stack, pair_inputs
 from deep_minmax.learning.optimizers import Player
 from deep_minmax.learning.run import Run
 from deep_minmax.learning.sampling import Order, sample_rows
+from deep_minmax.models.tails import FEWEST_ROWS, Rule, Tail
 
 MEMBERS, WIDTH, DEPTH = 2, 128, 4
 BATCH, LEARNING_RATE = 512, 1.5e-2
@@ -26,6 +27,9 @@ POLISH = 16  # A last stage in float32 has this many times fewer steps, and a le
 MOSTLY = 0.9  # With this `noise_share`, the errors count as the system's own noise.
 MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means little.
 OVERSHOOT = 0.5  # Paths may leave the logged range of a column by this share of it.
+DOUBT = Rule(1e-3, 4)  # Weights make up for a rare action, but nothing makes up for a model's doubt.
+LEAST_DOUBT = 0.03  # Of a step's spread. Members that agree this well know the step, however seldom it is.
+PAST_THE_RANGE = 0.05  # Of a column's logged range. Beyond it, the members' agreement shows nothing.
 _SCALE_WEIGHT = 0.02  # Small, so that the hidden layers serve the mean.
 _OUTLIER = 10  # An error of more than this many predicted scales pulls no harder than one of that size.
 _LEAST_ERROR = 0.01
@@ -40,6 +44,13 @@ class Prediction(NamedTuple):
     log_scale: Tensor  # Of the mean's absolute error.
     end_logit: Tensor
     last_reward: Tensor  # If the episode ends. The outcome's reward is for going on.
+
+
+class Outcome(NamedTuple):
+    state: Tensor
+    reward: Tensor
+    discount: Tensor
+    doubt: Tensor  # The members' spread about it, in standardised units.
 
 
 class Steps(NamedTuple):
@@ -82,6 +93,8 @@ class Dynamics:
     noise_share: float  # Of the squared error, the part that the members share.
     noise: Tensor
     noise_scale: Tensor
+    doubts: Tail
+    walls: Tensor  # [2, F]: a state below the first or above the second ends its episode.
 
     def __init__(self, log: Log, run: Run, members: int = MEMBERS, width: int = WIDTH) -> None:
         self.log, self.run, self.members, device = log, run, members, run.device
@@ -142,6 +155,7 @@ class Dynamics:
             replace(run, reduced_precision=False).train("dynamics in float32", polish, last)
         self.network.requires_grad_(False)
         self._measure()
+        self._find_walls()
         return self
 
     def held_out_rows(self, density: Tensor, count: int) -> Tensor:
@@ -163,30 +177,41 @@ class Dynamics:
         return Steps(pair, (outcome - self.mean) / self.spread * known, known, ended, last * ended, onward)
 
     @torch.no_grad()
-    def step(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Next states, rewards and discounts, each row of [members, B, ...] in its own member."""
-        mean, log_scale, end, last = self.network.predict(pair_inputs(state, action, None))
-        donor = torch.randint(len(self.noise), state.shape[:2]).to(state.device)
-        gain = (log_scale - embedding(donor, self.noise_scale)).clamp_(max=MOST_NOISE_GAIN).exp_()
+    def step(self, state: Tensor, action: Tensor, blend: Tensor) -> Outcome:
+        """From states [B, F], each in its own weighted sum of the members. `blend` is [members, B]."""
+        own = self._predictions(state, action)
+        mean, end, last = ((blend[..., None] * each.view(*blend.shape, -1)).sum(0) for each in (own.mean, *own[2:]))
+        donor = torch.randint(len(self.noise), state.shape[:1]).to(state.device)
+        gain = (own.log_scale.mean(0) - embedding(donor, self.noise_scale)).clamp_(max=MOST_NOISE_GAIN).exp_()
         gain = gain.where(self._is_usual[donor], 1)
         outcome = torch.addcmul(self.mean, mean.addcmul(embedding(donor, self.noise), gain), self.spread)
-        onward = (state + outcome[..., :-1].nan_to_num()).clamp_(*self.limits)
+        onward = (state + outcome[:, :-1].nan_to_num()).clamp_(*self.limits)
         for group in self.groups:
-            gumbel = -torch.empty(*state.shape[:2], len(group)).exponential_().log_().to(state.device)
-            drawn = (mean[..., group] + gumbel).argmax(-1, keepdim=True)
+            gumbel = -torch.empty(len(state), len(group)).exponential_().log_().to(state.device)
+            drawn = (mean[:, group] + gumbel).argmax(-1, keepdim=True)
             is_drawn = drawn == torch.arange(len(group), device=state.device)
-            onward[..., group] = torch.where(is_drawn, self.high[group], self.low[group])
-        going_on = (-end).sigmoid_() if self.can_end else torch.ones_like(end)
-        reward = (self.last_mean + self.last_spread * last).lerp(outcome[..., -1], going_on)
-        return onward, reward.clamp_(*self.reward_range), self.log.gamma * going_on
+            onward[:, group] = torch.where(is_drawn, self.high[group], self.low[group])
+        reward, going_on = outcome[:, -1], torch.ones_like(end[:, 0])
+        if self.can_end:
+            going_on = (-end[:, 0]).sigmoid_() * (onward.clamp(*self.walls) == onward).all(-1)
+            reward = (self.last_mean + self.last_spread * last[:, 0]).lerp(reward, going_on)
+        return Outcome(onward, reward.clamp(*self.reward_range), self.log.gamma * going_on, self._spread(own))
 
     @torch.no_grad()
     def disagreement(self, state: Tensor, action: Tensor) -> Tensor:
-        """The members' spread about the outcome of each pair, in standardised units. [B]."""
-        pair = pair_inputs(state, action, None).to(self.run.device)
-        parts = [self.network.predict(x.expand(self.members, -1, -1)).mean for x in pair.split(2048)]
-        spreads = [(each - each.mean(0)).square().mean(0) @ self._scored for each in parts]
-        return torch.cat(spreads).sqrt().to(state.device)
+        """The `doubt` of pairs [B, ...] that are anywhere."""
+        parts = zip(*(each.to(self.run.device).split(chunk_rows(self.run.device)) for each in (state, action)), strict=True)
+        return torch.cat([self._spread(self._predictions(*pair)) for pair in parts]).to(state.device)
+
+    def is_past_the_range(self, state: Tensor) -> Tensor:
+        margin = PAST_THE_RANGE * (self.high - self.low)
+        return (state.clamp(self.low - margin, self.high + margin) != state).any(-1)
+
+    def _predictions(self, state: Tensor, action: Tensor) -> Prediction:
+        return self.network.predict(pair_inputs(state, action, None).expand(self.members, -1, -1))
+
+    def _spread(self, own: Prediction) -> Tensor:
+        return ((own.mean - own.mean.mean(0)).square().mean(0) @ self._scored).sqrt()
 
     def observations(self, state: Tensor) -> Array:
         """Scaled states [B, F] as the raw rows that policies take."""
@@ -207,8 +232,10 @@ class Dynamics:
         errors, has_next = unseen.errors(prediction), (unseen.ended == 0) | unseen.ended.all()
         self.error, self.noise_scale = float(self._error(errors).mean()), prediction.log_scale[has_next]
         # As far as the members disagree, an error is their own, and no noise of the system.
-        some = unseen.pair[has_next].tensor_split([self.log.states.shape[1]], -1)
-        own = self.disagreement(*some).square().mean() * self.members / max(self.members - 1, 1)
+        doubt = self.disagreement(*unseen.pair[has_next].tensor_split([self.log.states.shape[1]], -1))
+        own, tail = doubt.square().mean() * self.members / max(self.members - 1, 1), Tail.of(doubt, DOUBT)
+        least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
+        self.doubts = replace(tail, thresholds=least)
         noise, mean = errors[has_next], errors[has_next].mean(0)
         self.noise_share = float((1 - own / (noise.square() @ self._scored).mean()).nan_to_num().clamp(min=0))
         # A system's rare shocks are no larger or smaller where its usual noise is.
@@ -218,6 +245,27 @@ class Dynamics:
             noise = noise.clamp(-_USUAL * self.noise_scale.exp(), _USUAL * self.noise_scale.exp())
             noise, mean = noise - noise.mean(0), 0 * mean
         self.noise = mean + self.noise_share**0.5 * (noise - mean)
+
+    @torch.no_grad()
+    def _find_walls(self) -> None:
+        """The edges of the logged range that episodes end by crossing, such as a robot's least height.
+
+        The network's own chance of ending knows only the ways across them that the log has shown.
+        """
+        log, rows = self.log, self.ended.nonzero()[:_DONORS, 0]
+        edges = torch.stack(list(log.states[log.state].aminmax(dim=0))).to(self.run.device)
+        side = torch.tensor([[-1.0], [1.0]], device=edges.device)
+        self.walls = (side * torch.inf).expand_as(edges).clone()
+        state, action = (each.to(edges.device) for each in (log.states[log.state[rows]], log.action[rows]))
+        # Logs often lack an episode's last state, so it is predicted.
+        last = state + (self.mean + self.spread * self._predictions(state, action).mean.mean(0))[:, :-1]
+        crosses = ((side * (last[:, None] - edges) > 0) & self.is_number[:-1]).flatten(1)
+        while int((counts := crosses.sum(0)).max()) >= max(FEWEST_ROWS, len(rows) / 50):
+            wall = int(counts.argmax())
+            self.walls.view(-1)[wall] = edges.view(-1)[wall]
+            crosses = crosses[~crosses[:, wall]]
+        if len(crosses) > len(rows) / 2:  # Episodes end for some other reason.
+            self.walls = (side * torch.inf).expand_as(edges)
 
     def _error(self, errors: Tensor) -> Tensor:
         """Mean absolute error over the spread of what is predicted. It includes a random system's noise."""
