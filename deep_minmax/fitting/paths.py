@@ -60,13 +60,12 @@ class Paths:
         parts = self.state, self.action, self.policy_mean, self.reward, self.discount, self.doubt
         return type(self)(self.dynamics, *(each[:, which].contiguous() for each in parts))
 
-    def seen(self, tail: Tail, scores: Tensor) -> Tail:
-        """By these steps, or by their early ones, so that a long return doesn't dilute a gap at its start."""
-        weight, (steps, count) = self.weight, scores.shape
-        faster = min((1 - 1 / EARLY_STEPS) / max(self.dynamics.log.gamma, 1e-9), 1)
-        masses, path = (weight, weight * faster ** torch.arange(steps)[:, None]), torch.arange(count).repeat(steps)
-        found = (tail.seen_by(scores.flatten(), mass.flatten() / mass.sum(), path) for mass in masses)
-        return max(found, key=lambda each: each.shares)
+    def shares(self) -> list[Tensor]:
+        """Of all steps, and of the early ones, so that a long return doesn't dilute a gap at its start."""
+        masses, gamma = [self.weight], self.dynamics.log.gamma
+        if gamma > (early := 1 - 1 / EARLY_STEPS):
+            masses.append(self.weight * (early / gamma) ** torch.arange(len(self.reward))[:, None])
+        return [mass / mass.sum() for mass in masses]
 
 
 class ModelValue(NamedTuple):
@@ -138,7 +137,9 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
     blend = 1 / members + torch.cat([torch.zeros(members, count), stretched], 1)
     first = from_starts(torch.cat([torch.arange(count), torch.arange(each).repeat(members)]), blend)
     paths = first.only(slice(count))
-    doubts = paths.seen(dynamics.doubts, paths.doubt)
+    scores, path = paths.doubt.flatten(), torch.arange(count).repeat(len(paths.doubt))
+    seen = (dynamics.doubts.seen_by(scores, mass.flatten(), path) for mass in paths.shares())
+    doubts = max(seen, key=lambda each: each.shares)
 
     def finished(paths: Paths) -> Paths:
         return _with_tails(_with_failures(paths, doubts))
