@@ -27,7 +27,7 @@ from deep_minmax.estimators.trained import save_networks
 from deep_minmax.fitting.choices import Choices, draws_kept
 from deep_minmax.fitting.fit import Fit, histogram
 from deep_minmax.fitting.model_rollouts import can_model
-from deep_minmax.fitting.paths import KEPT_ROWS
+from deep_minmax.fitting.model_value import KEPT_ROWS
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run

@@ -6,7 +6,7 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.estimators.settings import Model
 from deep_minmax.fitting.fit import Fit, checked
-from deep_minmax.fitting.paths import model_value
+from deep_minmax.fitting.model_value import model_value
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.models.dynamics import Dynamics, default_steps

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_minmax.fitting.paths import ModelValue, Paths
+from deep_minmax.fitting.model_value import ModelValue
+from deep_minmax.fitting.paths import Paths
 from deep_minmax.learning.log import Log
 
 _SLACK = 0.25  # A critic that leaves the range of returns by this share of it has diverged.

@@ -21,7 +21,8 @@ from deep_minmax.core.errors import InputError
 from deep_minmax.core.randomness import derive_seed, seeded
 from deep_minmax.fitting.bias import NOISE, Bias
 from deep_minmax.fitting.fit import Evidence
-from deep_minmax.fitting.paths import ModelValue, Paths, act, model_value, roll_out
+from deep_minmax.fitting.model_value import ModelValue, model_value
+from deep_minmax.fitting.paths import Paths, act, roll_out
 from deep_minmax.fitting.problem import Batch, Problem
 from deep_minmax.fitting.ratio import Ratio, path_ratios
 from deep_minmax.learning.log import FOLDS, Log
@@ -33,11 +34,11 @@ from deep_minmax.models.dynamics import MOST_ERROR, MOSTLY, WIDTH, Dynamics
 N_STEPS = 32  # Of a rollout that branches off the log, before it bootstraps.
 BRANCHES = 1024  # They show the critic the logged states near the policy's path.
 NEARLY_ALL = 0.995
-COMPOUNDING = 2.0  # The value's relative standard error, over the members' mean disagreement on the paths.
+COMPOUNDING = 1.6  # The value's relative standard error, over the members' mean disagreement on the paths.
 CHECKED_ROWS = 2**14  # Held out, for each member.
 BASE_SHARE = 0.25
-ENDING = 0.04
-LEFT_OVER = 0.3
+ENDING = 0.03
+LEFT_OVER = 0.2
 _PART = 2**12
 DEBUG = []
 
@@ -92,7 +93,9 @@ class Rollouts:
         ratios = path_ratios(problem.only(list(values)), [v.paths for v in values.values()]) if values else []
         for (k, found), ratio in zip(values.items(), ratios, strict=True):
             with suppress(InputError), seeded(derive_seed("branches", seed)):
-                whole = _rows(problem, found.paths, problem.time_at_start(found.paths.reward[0].long()), False)
+                whole = _rows(
+                    problem, found.paths, problem.time_at_start(found.paths.reward[0].long()), False
+                )
                 short = _branches(problem, k, dynamics, ratio.values + BASE_SHARE * problem.log.base_density)
                 short = short._replace(target=short.target + len(whole.target))
                 rollouts[k] = cls(found, ratio, _Rows(*map(torch.cat, zip(whole, short, strict=True))))
@@ -111,17 +114,27 @@ class Rollouts:
         density, most_doubt = self.ratio.values.clamp(max=bound), float(doubt.quantile(NEARLY_ALL))
         local = self._checked(problem, k, critic, density, most_doubt)
         own_error = dynamics.error * (1 - dynamics.noise_share) ** 0.5
-        noise = math.hypot(local.noise, self._drift(max(float(doubt.mean()), own_error)))
+        noise = math.hypot(local.noise, self._drift(max(COMPOUNDING * float(doubt.mean()), own_error)))
         if dynamics.noise_share >= MOSTLY:
             return replace(self._checked(problem, k, critic, log.base_density), noise=noise, local=local)
         bias = Bias.of(log, local.rows, local.weight, local.errors)
         correction = corrects * bias.beyond(NOISE) ** 2 / (bias.value or 1)
-        DEBUG.append((bias.value*log.reward_unit, bias.standard_error*log.reward_unit,local.noise*log.reward_unit,self.found.sensitivity*log.reward_unit,self._drift(max(float(doubt.mean()), own_error))*log.reward_unit, float(doubt.mean())))
+        DEBUG.append(
+            (
+                bias.value * log.reward_unit,
+                bias.standard_error * log.reward_unit,
+                local.noise * log.reward_unit,
+                self.found.sensitivity * log.reward_unit,
+                self._drift(max(COMPOUNDING * float(doubt.mean()), own_error)) * log.reward_unit,
+                float(doubt.mean()),
+            )
+        )
         return replace(
             local,
             residual=local.residual - correction / paths.life,
             start_values=local.start_values - correction,
-            noise=math.hypot(noise, self.found.sensitivity, LEFT_OVER * correction),
+            replica_values=(),  # The sensitivity holds their spread.
+            noise=math.hypot(noise, self.found.sensitivity / 2, LEFT_OVER * correction),
         )
 
     def _drift(self, doubt: float) -> float:
@@ -133,7 +146,7 @@ class Rollouts:
         size = max(abs(float(self.found.start_values.mean())), paths.life * float(paths.dynamics.spread[-1]))
         log = paths.dynamics.log
         ended = max(1 - paths.life / log.effective_horizon, 0) if log.gamma < 1 or log.horizon else 1
-        return doubt * size * (COMPOUNDING + paths.dynamics.can_end * ended * paths.life * ENDING)
+        return doubt * size * (1 + paths.dynamics.can_end * ended * paths.life * ENDING)
 
     @torch.no_grad()
     def _checked(
@@ -151,7 +164,9 @@ class Rollouts:
             then = None if left is None else (left[part] - 1).to(problem.run.device)
 
             def backup(state: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-                with seeded(part.start):  # The same draws on both sides, so a random policy adds little noise.
+                with seeded(
+                    part.start
+                ):  # The same draws on both sides, so a random policy adds little noise.
                     action, mean = act(dynamics, problem.policies[k], state)
                 x = log.with_time(pair_inputs(state, action, mean if problem.policy_inputs else None), then)
                 return reward + discount * critic.bounded(x.expand(len(critic.weights[0]), -1, -1)).mean(0)

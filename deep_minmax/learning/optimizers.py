@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from deep_minmax.core.hardware import hidden_dtype
+
 WEIGHT_DECAY = 0.1
 _CURVATURE_RATE, _CURVATURE_PERIOD = 0.05, 3
 _EARLY_ROUNDS = 8  # After these the curvature changes slowly, and its eigenvectors are renewed less often.
@@ -88,6 +90,8 @@ class Soap(Adam):
             for members, *sizes in [self.parameters[i].shape]
         }
         self.curvatures = {i: [torch.zeros_like(basis) for basis in own] for i, own in self.bases.items()}
+        self._dtype = hidden_dtype(self.rate)
+        self.bases = {i: [basis.to(self._dtype) for basis in own] for i, own in self.bases.items()}
 
     def tensors(self) -> list[Tensor]:
         return super().tensors() + [
@@ -99,13 +103,13 @@ class Soap(Adam):
         # The first round is plain Adam, which would wreck a trained network at the full rate.
         super().begin_round(index, pace if index else pace / 10, steps)
         for i in self.matrices if index and (index < _EARLY_ROUNDS or index % 2 == 0) else ():
-            left, right = self.bases[i]
-            momentum = left @ self.means[i] @ right.mT
+            before = [basis.float().clone() for basis in self.bases[i]]
             for basis, curvature in zip(self.bases[i], self.curvatures[i], strict=True):
-                scaled = (curvature / curvature.amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
-                floor = 1e-6 * torch.eye(scaled.shape[1], device=scaled.device)
-                basis.copy_(torch.linalg.eigh(scaled + floor)[1])
-            self.means[i].copy_(left.mT @ momentum @ right)
+                scaled = (curvature / curvature.amax((1, 2), keepdim=True)).nan_to_num(0, 0, 0).cpu()
+                # A GPU takes longer over matrices this small than the host does.
+                basis.copy_(torch.linalg.eigh(scaled + 1e-6 * torch.eye(scaled.shape[1]))[1])
+            left, right = (old.mT @ new.float() for old, new in zip(before, self.bases[i], strict=True))
+            self.means[i].copy_(left.mT @ self.means[i] @ right)
             if index == 1:  # What was measured along the axes says little about the eigenvectors.
                 self.squares[i].copy_(left.mT.square() @ self.squares[i] @ right.square())
 
@@ -114,12 +118,13 @@ class Soap(Adam):
         for i in self.matrices:
             gradient, (left, right) = gradients[i], self.bases[i]
             if index % _CURVATURE_PERIOD == 0:
-                self.curvatures[i][0].lerp_(gradient @ gradient.mT, _CURVATURE_RATE)
-                self.curvatures[i][1].lerp_(gradient.mT @ gradient, _CURVATURE_RATE)
-            gradients[i], moves[i] = left.mT @ gradient @ right, torch.zeros_like(gradient)
+                self.curvatures[i][0].lerp_(gradient.bmm(gradient.mT), _CURVATURE_RATE)
+                self.curvatures[i][1].lerp_(gradient.mT.bmm(gradient), _CURVATURE_RATE)
+            gradients[i] = left.mT.bmm(gradient.to(self._dtype)).bmm(right).float()
+            moves[i] = torch.zeros_like(gradient)
         super()._descend(moves, gradients, index)
         for i in self.matrices:
-            points[i].add_(self.bases[i][0] @ moves[i] @ self.bases[i][1].mT)
+            points[i].add_(self.bases[i][0].bmm(moves[i].to(self._dtype)).bmm(self.bases[i][1].mT))
 
 
 def optimizer_for(player: Player) -> Adam:

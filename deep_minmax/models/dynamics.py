@@ -29,7 +29,8 @@ MOST_NOISE_GAIN = 0.7  # In logs. Far from the log the predicted scale means lit
 OVERSHOOT = 0.5  # Paths may leave the logged range of a column by this share of it.
 DOUBT = Rule(1e-3, 4)  # Weights make up for a rare action, but nothing makes up for a model's doubt.
 LEAST_DOUBT = 0.03  # Of a step's spread. Members that agree this well know the step, however seldom it is.
-PAST_THE_RANGE = 0.05  # Of a column's logged range. Beyond it, the members' agreement shows nothing.
+USUAL_DOUBT = 0.95  # The quantile of held-out logged rows.
+_AT_THE_EDGE = 1e-3  # Of a column's logged range.
 _SCALE_WEIGHT = 0.02  # Small, so that the hidden layers serve the mean.
 _OUTLIER = 10  # An error of more than this many predicted scales pulls no harder than one of that size.
 _LEAST_ERROR = 0.01
@@ -82,7 +83,7 @@ class StepNetwork(Stack):
 
 
 def default_steps(log: Log) -> int:
-    return ROUND * max(round(min(8000 * (len(log) / 500_000) ** 0.62, 10_000) / ROUND), 16)
+    return ROUND * max(round(min(5000 * (len(log) / 500_000) ** 0.52, 7000) / ROUND), 16)
 
 
 class Dynamics:
@@ -94,6 +95,7 @@ class Dynamics:
     noise: Tensor
     noise_scale: Tensor
     doubts: Tail
+    usual_doubt: float
     walls: Tensor  # [2, F]: a state below the first or above the second ends its episode.
 
     def __init__(self, log: Log, run: Run, members: int = MEMBERS, width: int = WIDTH) -> None:
@@ -119,11 +121,15 @@ class Dynamics:
         self.last_mean, self.last_spread = float(last.mean()), max(float(last.std(correction=0)), 1e-4)
         self.is_number = torch.tensor(np.append(is_number, True), device=device)
         self.low, self.high = (each.to(device) for each in log.states.aminmax(dim=0))
-        # Many rows at an extreme show a wall, such as a speed limit. Elsewhere the log only happens to stop.
-        sample, span = log.states[log.next_state[going_on]].to(device), self.high - self.low
+        # Many rows at an extreme show a stop, such as a speed limit. Elsewhere the log only happens to stop.
+        sample, self._span = (
+            log.states[log.next_state[going_on]].to(device),
+            (self.high - self.low).clamp(min=1e-6),
+        )
         self.limits = [
-            edge + side * OVERSHOOT * span * (((sample - edge).abs() <= 1e-3 * span).float().mean(0) < 5e-3)
+            edge + side * OVERSHOOT * self._span * (at_the_edge < 5e-3)
             for side, edge in ((-1, self.low), (1, self.high))
+            for at_the_edge in [((sample - edge).abs() <= _AT_THE_EDGE * self._span).float().mean(0)]
         ]
         self.reward_range = tuple(map(float, log.reward.aminmax()))
         sizes = [change.shape[1] + log.action.shape[1], *[width] * DEPTH, 2 * len(self.mean) + 2]
@@ -180,7 +186,9 @@ class Dynamics:
     def step(self, state: Tensor, action: Tensor, blend: Tensor) -> Outcome:
         """From states [B, F], each in its own weighted sum of the members. `blend` is [members, B]."""
         own = self._predictions(state, action)
-        mean, end, last = ((blend[..., None] * each.view(*blend.shape, -1)).sum(0) for each in (own.mean, *own[2:]))
+        mean, end, last = (
+            (blend[..., None] * each.view(*blend.shape, -1)).sum(0) for each in (own.mean, *own[2:])
+        )
         donor = torch.randint(len(self.noise), state.shape[:1]).to(state.device)
         gain = (own.log_scale.mean(0) - embedding(donor, self.noise_scale)).clamp_(max=MOST_NOISE_GAIN).exp_()
         gain = gain.where(self._is_usual[donor], 1)
@@ -200,12 +208,17 @@ class Dynamics:
     @torch.no_grad()
     def disagreement(self, state: Tensor, action: Tensor) -> Tensor:
         """The `doubt` of pairs [B, ...] that are anywhere."""
-        parts = zip(*(each.to(self.run.device).split(chunk_rows(self.run.device)) for each in (state, action)), strict=True)
+        parts = zip(
+            *(each.to(self.run.device).split(chunk_rows(self.run.device)) for each in (state, action)),
+            strict=True,
+        )
         return torch.cat([self._spread(self._predictions(*pair)) for pair in parts]).to(state.device)
 
-    def is_past_the_range(self, state: Tensor) -> Tensor:
-        margin = PAST_THE_RANGE * (self.high - self.low)
-        return (state.clamp(self.low - margin, self.high + margin) != state).any(-1)
+    def excess(self, state: Tensor) -> Tensor:
+        """How far states [B, F] are past the logged range, as a share of it."""
+        return (
+            ((state - state.clamp(self.low, self.high)).abs() / self._span).amax(-1) - _AT_THE_EDGE
+        ).relu()
 
     def _predictions(self, state: Tensor, action: Tensor) -> Prediction:
         return self.network.predict(pair_inputs(state, action, None).expand(self.members, -1, -1))
@@ -218,7 +231,7 @@ class Dynamics:
         scales, state = self.log.scales, state.cpu()
         rows = np.repeat(self.log.data.obs[:1], len(state), 0)  # Columns that never change keep their value.
         raw = state * scales.state_spread + scales.state_mean
-        # A column that rests at 0, as at a wall, must not come out a rounding error to one side of it.
+        # A column that rests at 0, as at a stop, must not come out a rounding error to one side of it.
         rows[:, self.source] = (raw * (raw.abs() > 1e-6 * scales.state_mean.abs())).numpy()
         for group in (each.cpu().numpy() for each in self.groups):
             rows[:, self.source[group[0]]] = self.code[group][state.numpy()[:, group].argmax(1)]
@@ -236,6 +249,7 @@ class Dynamics:
         own, tail = doubt.square().mean() * self.members / max(self.members - 1, 1), Tail.of(doubt, DOUBT)
         least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
         self.doubts = replace(tail, thresholds=least)
+        self.usual_doubt = max(float(doubt.quantile(USUAL_DOUBT)), LEAST_DOUBT / 2)
         noise, mean = errors[has_next], errors[has_next].mean(0)
         self.noise_share = float((1 - own / (noise.square() @ self._scored).mean()).nan_to_num().clamp(min=0))
         # A system's rare shocks are no larger or smaller where its usual noise is.

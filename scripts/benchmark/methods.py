@@ -9,7 +9,7 @@ import numpy as np
 import deep_minmax as dm
 from deep_minmax.estimators.settings import PRESETS, Minimax, Settings
 from deep_minmax.results.result import Result
-from scripts.benchmark.tasks import GAMMA, Task
+from scripts.benchmark.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def run_method(task: Task, method: str, seed: int, quick: bool, device: str) -> 
         result = dm.evaluate(
             data,
             policies,
-            gamma=GAMMA,
+            gamma=task.recipe.gamma,
+            horizon=task.recipe.horizon,
             estimators={method: settings},
             starts=starts,
             seed=seed,

@@ -31,6 +31,7 @@ from deep_minmax.simulation.environments import episode_seed, opened, reset_rows
 from deep_minmax.simulation.finite import FiniteMDP
 from deep_minmax.simulation.rollouts import rollout
 from scripts.benchmark import controllers
+from scripts.benchmark.checkpoints import ALPHAS, checkpoints
 
 GAMMA = 0.99
 CACHE = Path(".cache/benchmark")
@@ -77,6 +78,10 @@ class Recipe:
     noisy_episodes: int | None = None  # For policies with noise, where they need more.
     exact: bool = False
     truth_of: str | None = None  # The task with the same policies and starts.
+    log_of: str | None = None  # The task with the same log.
+    is_offline: bool = False  # The policies are checkpoints that were trained on the log.
+    gamma: float = GAMMA
+    horizon: int | None = None
 
 
 _PENDULUM = Recipe(
@@ -159,6 +164,23 @@ TASKS = {
         _PENDULUM, group="unseen", env="TremblingPendulum-v0", policy_noise=(0,), episodes=800
     ),
 }
+_OFFLINE = {
+    "hopper": replace(TASKS["shifted_hopper"], group="offline", log_of="shifted_hopper"),
+    "halfcheetah": replace(TASKS["shifted_halfcheetah"], group="offline", log_of="shifted_halfcheetah"),
+    "walker": Recipe(
+        "offline, unseen",
+        "Walker2d-v5",
+        partial(_zoo, "Walker2d-v3"),
+        300_000,
+        (0.2,),
+        logging_policy="ppo",
+        log_of="walker",
+    ),
+}
+for _body, _recipe in _OFFLINE.items():
+    _subset = tuple(f"alpha {alpha:g} at 10000" for alpha in ALPHAS)
+    TASKS[f"offline_{_body}"] = _recipe = replace(_recipe, is_offline=True, subset=_subset, episodes=100)
+    TASKS[f"offline_{_body}_1000"] = replace(_recipe, gamma=1.0, horizon=1000)
 
 
 @dataclass
@@ -195,6 +217,8 @@ class Task:
 
     @cached_property
     def policies(self) -> dict[str, Any]:
+        if self.recipe.is_offline:
+            return checkpoints(self.data, self.cache / "checkpoints" / f"{self.recipe.log_of}.safetensors")
         if self.recipe.policy_noise is None:
             return dict(self._agents)
         return {
@@ -205,11 +229,12 @@ class Task:
 
     def log(self) -> Path:
         """Where the log is, collecting it if need be."""
-        recipe, path = self.recipe, self.cache / "logs" / f"{self.name}-v0"
+        recipe, owner = self.recipe, self.recipe.log_of or self.name
+        path = self.cache / "logs" / f"{owner}-v0"
         if recipe.log_file:
             return self.datasets / recipe.log_file
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{self.name}.lock")):
+        with FileLock(path.with_name(f".{owner}.lock")):
             if not path.exists():
                 collect(
                     {"id": recipe.env, "max_episode_steps": recipe.time_limit},
@@ -217,7 +242,7 @@ class Task:
                     steps=recipe.steps,
                     noise=recipe.log_noise,
                     out=path,
-                    seed=derive_seed(self.name),
+                    seed=derive_seed(owner),
                     workers=self.workers,
                 )
         return path
@@ -256,7 +281,8 @@ class Task:
         return rollout(
             recipe.env,
             policy,
-            gamma=GAMMA,
+            gamma=recipe.gamma,
+            horizon=recipe.horizon,
             episodes=recipe.episodes if name.endswith(" 0") else recipe.noisy_episodes or recipe.episodes,
             seed=derive_seed("truth", name),
             starts=self.starts if shared else None,

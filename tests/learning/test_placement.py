@@ -15,7 +15,7 @@ import deep_minmax as dm
 from deep_minmax import estimation, evaluation, optimization
 from deep_minmax.assessment import practice
 from deep_minmax.estimators.settings import PRESETS
-from deep_minmax.fitting import model_rollouts, paths
+from deep_minmax.fitting import model_rollouts, model_value
 from deep_minmax.learning import loop, run
 from tests.worlds import (
     cliff_in_a_model,
@@ -97,7 +97,7 @@ def _brief_training(monkeypatch):
     monkeypatch.setattr(run, "train", brief)
     monkeypatch.setattr(model_rollouts, "MOST_ERROR", np.inf)
     monkeypatch.setattr(model_rollouts, "N_STEPS", 2)
-    monkeypatch.setattr(paths, "MOST_ROWS", 2**12)
+    monkeypatch.setattr(model_value, "MOST_ROWS", 2**12)
 
 
 def numbers(result):

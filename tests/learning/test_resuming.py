@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import deep_minmax as dm
-from deep_minmax.fitting import paths
+from deep_minmax.fitting import model_value
 from deep_minmax.learning import checkpoints, run
 from deep_minmax.learning.loop import ROUND, train
 from tests.worlds import MODELLED, NETWORK, constant, evaluated, glide, log_of, uniform
@@ -43,7 +43,7 @@ def _train_three_rounds_and_save_each(monkeypatch):
         return train(learner, min(steps, 3 * ROUND), **options)
 
     monkeypatch.setattr(run, "train", brief)
-    monkeypatch.setattr(paths, "MOST_ROWS", 2**12)
+    monkeypatch.setattr(model_value, "MOST_ROWS", 2**12)
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
 
 

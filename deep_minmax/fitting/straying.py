@@ -1,0 +1,75 @@
+"""Where a policy's paths go past what the model knows, and what is then taken to follow."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from deep_minmax.fitting.paths import Paths
+from deep_minmax.learning.log import EARLY_STEPS, FOLDS, Log, discounted_steps
+from deep_minmax.models.tails import Tail
+
+FAR_PAST = 0.05  # Of a column's logged range. Beyond it, the members' agreement shows nothing.
+LEAST_LEAVING = (
+    0.1  # Of the episodes. A policy may leave the range in this many, or twice the log's own share.
+)
+FAILING = 1e-3  # The quantile of the logged rewards that a policy earns once it has failed.
+
+
+@dataclass(frozen=True)
+class Straying:
+    """One policy's excess over held-out logged episodes, in two ways."""
+
+    doubts: Tail  # Step by step.
+    # Episode by episode, since one stumble is enough: leaving the range where the members start to differ.
+    leaving: float
+
+    @classmethod
+    def of(cls, paths: Paths) -> Self:
+        dynamics, (steps, count) = paths.dynamics, paths.doubt.shape
+        scores, path = _scores(paths).flatten(), torch.arange(count).repeat(steps)
+        seen = [dynamics.doubts.seen_by(scores, (w / w.sum()).flatten(), path) for w in paths.weights()]
+        leaves = (paths.excess > 0) & (paths.doubt > dynamics.usual_doubt)
+        chance = float((paths.weights()[-1] * leaves).amax(0).mean())
+        allowed = max(
+            2 * dynamics.log.once(_logged_leaving, lambda: _logged_leaving(dynamics.log)), LEAST_LEAVING
+        )
+        return cls(max(seen, key=lambda each: each.shares), min(max(chance / allowed - 1, 0), 1))
+
+    def marks(self, paths: Paths) -> Tensor:
+        """[T, paths]: the chance that each step counts as an escape."""
+        is_near = (paths.excess > 0) | (paths.doubt > self.doubts.thresholds[1])
+        return self.doubts.marks(_scores(paths)).maximum(self.leaving * is_near)
+
+    def with_failures(self, paths: Paths) -> Paths:
+        """A log without endings shows no failure, so its model carries a policy back from wherever it goes.
+
+        Here the policy fails instead: past the range, or by a chance that is 1 at twice the tail's doubt.
+        """
+        log, (tail, _) = paths.dynamics.log, self.doubts.thresholds
+        if paths.dynamics.can_end or not (self.doubts.shares[0] or self.leaving):
+            return paths
+        in_doubt = self.doubts.shares[0] * (_scores(paths) / tail - 1).clamp(0, 1)
+        fails = paths.discount * in_doubt.maximum(self.leaving**2 * (paths.excess > 0))
+        left = [discounted_steps(log.gamma, (log.horizon or math.inf) - t - 1) for t in range(len(fails))]
+        lowest = float(log.reward.kthvalue(math.ceil(FAILING * len(log))).values)
+        reward = paths.reward + fails * lowest * torch.tensor(left)[:, None]
+        return replace(paths, reward=reward, discount=paths.discount - fails)
+
+
+def _scores(paths: Paths) -> Tensor:
+    return paths.doubt.masked_fill(paths.excess > FAR_PAST, torch.inf)
+
+
+def _logged_leaving(log: Log) -> float:
+    """The discounted chance that a logged episode leaves the range of the other folds."""
+    states = log.states[: len(log)]
+    folds = [states[log.fold == fold].aminmax(dim=0) for fold in range(FOLDS) if (log.fold == fold).any()]
+    # Only the fold that holds an extreme can pass the next one's.
+    low = torch.stack([each.min for each in folds]).sort(0).values[min(1, len(folds) - 1)]
+    high = torch.stack([each.max for each in folds]).sort(0).values[-min(2, len(folds))]
+    weight = min(log.gamma, 1 - 1 / EARLY_STEPS) ** log.step * ((states < low) | (states > high)).any(-1)
+    by_block = weight.new_zeros(log.n_blocks).scatter_reduce_(0, log.block, weight, "amax")
+    return float(by_block.sum()) / log.data.n_episodes
