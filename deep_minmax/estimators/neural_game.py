@@ -96,7 +96,10 @@ class NeuralGame:
                 continue
             fit = checked(log, float(evidence.start_values.mean()), **more)
             if not fit.failure:
-                diagnostics = {"model_error": evidence.paths.dynamics.error} if evidence.paths else {}
+                diagnostics = {}
+                if evidence.paths:
+                    diagnostics["model_error"] = evidence.paths.dynamics.error
+                    diagnostics["model_correction"] = evidence.correction * log.reward_unit
                 # With a flat envelope no ratio was learned, and the weights don't say where the policy goes.
                 own = evidence if self.settings.envelope_share or always_evidence else None
                 fit = replace(fit, diagnostics=diagnostics, evidence=own, networks=partial(self._saved, k))

@@ -31,6 +31,7 @@ class Evidence:
     timed_errors: Tensor | None = None  # In place of weight·residual, where both change with the time left.
     onward: Tensor | None = None  # [n] γ·Q(s′, π(s′)), from a critic that was solved on every row.
     local: "Evidence | None" = None  # With weights that keep closer to d^π/ρ than the fit itself does.
+    correction: float = 0.0  # What the game's value has already added to a model's.
     model: ModelValue | None = None  # Where the value is from model rollouts.
 
     @property

@@ -33,14 +33,14 @@ from deep_minmax.models.dynamics import MOST_ERROR, MOSTLY, WIDTH, Dynamics
 
 N_STEPS = 32  # Of a rollout that branches off the log, before it bootstraps.
 BRANCHES = 1024  # They show the critic the logged states near the policy's path.
+BASE_SHARE = 0.25  # Beside the ratio, in the density of their roots.
 NEARLY_ALL = 0.995
-COMPOUNDING = 1.6  # The value's relative standard error, over the members' mean disagreement on the paths.
-CHECKED_ROWS = 2**14  # Held out, for each member.
-BASE_SHARE = 0.25
-ENDING = 0.03
-LEFT_OVER = 0.2
-_PART = 2**12
-DEBUG = []
+CHECKED_ROWS, _PART = 2**14, 2**12  # Held out, for each member, and checked at a time.
+# The value's standard error has these parts.
+COMPOUNDING = 1.6  # Its share of the value, over the members' mean disagreement on the paths.
+ENDING = 0.03  # How much that grows with each step of a path that ends.
+SENSITIVITY = 0.3  # Of the stretched members' distance, if the members shared none of their error.
+LEFT_OVER = 0.2  # Of a correction.
 
 
 class _Rows(NamedTuple):
@@ -119,22 +119,14 @@ class Rollouts:
             return replace(self._checked(problem, k, critic, log.base_density), noise=noise, local=local)
         bias = Bias.of(log, local.rows, local.weight, local.errors)
         correction = corrects * bias.beyond(NOISE) ** 2 / (bias.value or 1)
-        DEBUG.append(
-            (
-                bias.value * log.reward_unit,
-                bias.standard_error * log.reward_unit,
-                local.noise * log.reward_unit,
-                self.found.sensitivity * log.reward_unit,
-                self._drift(max(COMPOUNDING * float(doubt.mean()), own_error)) * log.reward_unit,
-                float(doubt.mean()),
-            )
-        )
+        sensitivity = SENSITIVITY * self.found.sensitivity / (1 - dynamics.noise_share) ** 0.5
         return replace(
             local,
             residual=local.residual - correction / paths.life,
             start_values=local.start_values - correction,
             replica_values=(),  # The sensitivity holds their spread.
-            noise=math.hypot(noise, self.found.sensitivity / 2, LEFT_OVER * correction),
+            noise=math.hypot(noise, sensitivity, LEFT_OVER * correction),
+            correction=-correction,
         )
 
     def _drift(self, doubt: float) -> float:

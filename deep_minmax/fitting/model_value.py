@@ -63,18 +63,22 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
         wanted = min(wanted + count // 2, most)
     wanted = wanted if episodes is None else episodes
     gaps = (others - returns[:each]).mean(1)
-    beyond = float(gaps.square().mean()) - 2 * variance.within / each
+    # What the paths' own noise could explain isn't the model's doing.
+    real = max(1 - 2 * (2 * variance.within / each) / max(float(gaps.square().mean()), 1e-30), 0)
     if wanted > count:
         returns = torch.cat([returns, finished(from_starts(torch.arange(count, wanted))).returns()[0]])
     start = order[torch.arange(len(returns)) % log.n_starts]
     visits = start.bincount(minlength=log.n_starts)
     start_values = start.bincount(returns, log.n_starts) / visits
     # The jackknife: errors shift a value with their square, and the mean's own are a known part of these.
-    shift = float(gaps.mean()) / (STRETCH**2 * max(members - 1, 1))
-    start_values = start_values.where(visits > 0, start_values.nanmean()) - shift
-    noise = variance(len(returns)) + variance.within / each * (1 + 1 / members) / STRETCH**4
+    jackknife = real / (STRETCH**2 * max(members - 1, 1))
+    start_values = start_values.where(visits > 0, start_values.nanmean()) - jackknife * gaps.mean()
+    noise = variance(len(returns)) + jackknife**2 * variance.within / each * (1 + 1 / members)
+    gaps *= real**0.5
     member_values = (start_values.mean() + gaps / STRETCH).tolist()
-    return ModelValue(start_values, noise**0.5, member_values, max(beyond, 0) ** 0.5, paths, marks)
+    return ModelValue(
+        start_values, noise**0.5, member_values, float(gaps.square().mean().sqrt()), paths, marks
+    )
 
 
 class _PathVariance(NamedTuple):

@@ -31,12 +31,12 @@ class Straying:
         dynamics, (steps, count) = paths.dynamics, paths.doubt.shape
         scores, path = _scores(paths).flatten(), torch.arange(count).repeat(steps)
         seen = [dynamics.doubts.seen_by(scores, (w / w.sum()).flatten(), path) for w in paths.weights()]
-        leaves = (paths.excess > 0) & (paths.doubt > dynamics.usual_doubt)
-        chance = float((paths.weights()[-1] * leaves).amax(0).mean())
-        allowed = max(
-            2 * dynamics.log.once(_logged_leaving, lambda: _logged_leaving(dynamics.log)), LEAST_LEAVING
-        )
-        return cls(max(seen, key=lambda each: each.shares), min(max(chance / allowed - 1, 0), 1))
+        doubts, log = max(seen, key=lambda each: each.shares), dynamics.log
+        if 2 * log.data.terminated.sum() >= log.data.n_episodes:  # It shows the model how policies fail.
+            return cls(doubts, 0.0)
+        chance = float((paths.weights()[-1] * _leaves(paths)).amax(0).mean())
+        allowed = max(2 * log.once(_logged_leaving, lambda: _logged_leaving(log)), LEAST_LEAVING)
+        return cls(doubts, min(max(chance / allowed - 1, 0), 1))
 
     def marks(self, paths: Paths) -> Tensor:
         """[T, paths]: the chance that each step counts as an escape."""
@@ -44,19 +44,19 @@ class Straying:
         return self.doubts.marks(_scores(paths)).maximum(self.leaving * is_near)
 
     def with_failures(self, paths: Paths) -> Paths:
-        """A log without endings shows no failure, so its model carries a policy back from wherever it goes.
-
-        Here the policy fails instead: past the range, or by a chance that is 1 at twice the tail's doubt.
-        """
-        log, (tail, _) = paths.dynamics.log, self.doubts.thresholds
-        if paths.dynamics.can_end or not (self.doubts.shares[0] or self.leaving):
+        """A model that has seen no failures carries a policy back from wherever it goes. Here it fails."""
+        if not self.leaving:
             return paths
-        in_doubt = self.doubts.shares[0] * (_scores(paths) / tail - 1).clamp(0, 1)
-        fails = paths.discount * in_doubt.maximum(self.leaving**2 * (paths.excess > 0))
+        log, fails = paths.dynamics.log, paths.discount * self.leaving * _leaves(paths)
         left = [discounted_steps(log.gamma, (log.horizon or math.inf) - t - 1) for t in range(len(fails))]
         lowest = float(log.reward.kthvalue(math.ceil(FAILING * len(log))).values)
+        lowest = min(lowest, 0) if paths.dynamics.can_end else lowest
         reward = paths.reward + fails * lowest * torch.tensor(left)[:, None]
         return replace(paths, reward=reward, discount=paths.discount - fails)
+
+
+def _leaves(paths: Paths) -> Tensor:
+    return (paths.excess > 0) & (paths.doubt > paths.dynamics.usual_doubt)
 
 
 def _scores(paths: Paths) -> Tensor:

@@ -245,8 +245,11 @@ class Dynamics:
         errors, has_next = unseen.errors(prediction), (unseen.ended == 0) | unseen.ended.all()
         self.error, self.noise_scale = float(self._error(errors).mean()), prediction.log_scale[has_next]
         # As far as the members disagree, an error is their own, and no noise of the system.
-        doubt = self.disagreement(*unseen.pair[has_next].tensor_split([self.log.states.shape[1]], -1))
-        own, tail = doubt.square().mean() * self.members / max(self.members - 1, 1), Tail.of(doubt, DOUBT)
+        doubt = self.disagreement(*unseen.pair.flatten(0, 1).tensor_split([self.log.states.shape[1]], -1))
+        own, tail = (
+            doubt[has_next.flatten()].square().mean() * self.members / max(self.members - 1, 1),
+            Tail.of(doubt, DOUBT),
+        )
         least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
         self.doubts = replace(tail, thresholds=least)
         self.usual_doubt = max(float(doubt.quantile(USUAL_DOUBT)), LEAST_DOUBT / 2)

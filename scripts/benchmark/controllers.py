@@ -1,4 +1,4 @@
-"""What the benchmark needs beyond the public checkpoints: written-out controllers, and a noisy Pendulum."""
+"""What the benchmark needs beyond the public checkpoints: written-out controllers, and noisy bodies."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.envs.classic_control import PendulumEnv
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 from torch import Tensor
 
 Controller = Callable[[Tensor], Tensor]
@@ -28,6 +29,15 @@ class NoisyPendulum(PendulumEnv):
         return self._get_obs(), *outcome
 
 
+class NoisyHopper(HopperEnv):
+    """Each step begins with a random kick to every speed."""
+
+    def step(self, action: Any) -> Any:
+        self.data.qvel += 0.1 * self.np_random.normal(size=self.model.nv)
+        return super().step(action)
+
+
+gym.register("NoisyHopper-v0", f"{__name__}:NoisyHopper", max_episode_steps=1000)
 for name, kick in [("NoisyPendulum-v0", 0.2), ("TremblingPendulum-v0", 0.06)]:
     gym.register(name, f"{__name__}:NoisyPendulum", max_episode_steps=200, kwargs={"kick": kick})
 

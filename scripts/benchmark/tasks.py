@@ -118,6 +118,9 @@ TASKS = {
         "random transitions", "FrozenLake-v1", _lake_planners, 300_000, (0.1, 0.3), (0, 0.1, 0.3), exact=True
     ),
     "noisy_pendulum": replace(_PENDULUM, group="random transitions", env="NoisyPendulum-v0", episodes=800),
+    "noisy_hopper": Recipe(
+        "random transitions", "NoisyHopper-v0", partial(_zoo, "Hopper-v3"), 500_000, subset=SUBSET
+    ),
     "shifted_hopper": _SHIFTED("Hopper-v5", partial(_dope, "hopper"), logging_policy="dope 3"),
     "shifted_halfcheetah": _SHIFTED("HalfCheetah-v5", partial(_dope, "halfcheetah"), logging_policy="dope 1"),
     # Covered tasks to keep out of tuning.
