@@ -126,17 +126,17 @@ class Estimation:
 
     def self_check(self) -> Estimate | None:
         """The log's own actions, evaluated like a policy's. Logged returns within its interval pass."""
-        if not self.intervals or (fit := self.practice.fit) is None:
+        if not self.intervals or self.practice.own_value is None:
             return None
-        unit = self.log.reward_unit
+        unit, value = self.log.reward_unit, self.log.returns(self.practice.own_value)
         gap, margin = unit * self.practice.discrepancy.value, unit * self.practice.allowance
         passed = not self.practice.self_check_bias
         return Estimate(
             NAME,
             "minimax",
-            fit.value,
-            fit.value - margin,
-            fit.value + margin,
+            value,
+            value - margin,
+            value + margin,
             "supported" if passed else "weak",
             [f"It is {gap:+.3g} from the logged returns, which {'passes' if passed else 'is too far'}."],
             seed=self.run.seed,

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from deep_minmax.assessment.audit import Bias, by_block, sampling_terms
+from deep_minmax.assessment.audit import sampling_terms
 from deep_minmax.assessment.support import Support, support
+from deep_minmax.core.names import digest
 from deep_minmax.estimators.minimax import play
 from deep_minmax.estimators.settings import Minimax
+from deep_minmax.fitting.bias import Bias, by_block
 from deep_minmax.fitting.choices import Choices
-from deep_minmax.fitting.fit import Fit
 from deep_minmax.fitting.linear import solve_closed_form
 from deep_minmax.fitting.problem import Problem
+from deep_minmax.learning.checkpoints import load_tensors, save_tensors
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run
 
@@ -32,7 +34,7 @@ class Practice:
     value: float  # The logged returns, continued past time limits by the critic.
     terms: Tensor  # Of its sampling error, by block.
     support: Support = field(default_factory=Support)
-    fit: Fit | None = None  # The critic of the log's own next actions (SARSA).
+    own_value: float | None = None  # From the critic of the log's own next actions (SARSA).
     discrepancy: Bias = NO_BIAS  # Of that critic's value from the logged returns.
     self_check_bias: float = 0.0  # Its size, if the self-check failed.
     allowance: float = 0.0  # The largest discrepancy that passes.
@@ -41,6 +43,21 @@ class Practice:
 
 def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practice:
     """Without `checks`, the critic is fitted only if time limits leave something for it to add."""
+    if run.cache is None:
+        return _measured(log, run, lowest, checks)
+    file = run.cache(f"practice-{digest(repr((run.scope, lowest, checks)))}.safetensors")
+    if not file.exists():
+        found = _measured(log, run, lowest, checks)
+        numbers = vars(found) | {"support": (found.support.escape_chance, found.support.worst_value)}
+        save_tensors(file, NAME, {"terms": numbers.pop("terms")}, numbers=numbers)
+    tensors, details = load_tensors(file, NAME)
+    stored = details["numbers"] | tensors
+    return Practice(
+        **stored | {"support": Support(*stored["support"]), "discrepancy": Bias(*stored["discrepancy"])}
+    )
+
+
+def _measured(log: Log, run: Run, lowest: float, checks: bool) -> Practice:
     first = (log.step == 0).nonzero()[:, 0]
     weight = log.gamma ** log.step.double() * (log.step < (log.horizon or math.inf)) / max(len(first), 1)
     rows, is_last = torch.arange(len(log), device=log.storage), log.step.roll(-1) != log.step + 1
@@ -92,5 +109,12 @@ def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practic
     terms = max(terms, fitted, key=lambda each: float(each.norm())) if is_cut else terms
     doubt = discrepancy.beyond(SIGNIFICANT) * min(2 * float(left.sum()), 1)
     return Practice(
-        value, terms, covered, fit, discrepancy, failure(discrepancy), allowance(discrepancy), doubt
+        value,
+        terms,
+        covered,
+        log.scaled(fit.value),
+        discrepancy,
+        failure(discrepancy),
+        allowance(discrepancy),
+        doubt,
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import deep_minmax as dm
-from deep_minmax.estimators.settings import PRESETS, Minimax, Settings
+from deep_minmax.estimators.settings import FQE, PRESETS, Minimax, Settings
 from deep_minmax.results.result import Result
 from scripts.benchmark.tasks import Task
 
@@ -20,11 +20,13 @@ class Method:
 
 ABLATIONS = {
     "values alone": Method(Minimax()),
+    "no adversary": Method(Minimax(adversary=False)),
     "linear critic": Method(Minimax(critic="linear")),
     "network on the log": Method(Minimax(imagined_share=0.0, critic="network")),
-    "the same, no adversary": Method(Minimax(imagined_share=0.0, critic="network", adversary=False)),
 }
 RIVALS = {name: Method(settings) for name, settings in PRESETS.items() if name != "minimax"}
+EQUAL_TIME = "fqe at equal time"
+RIVALS[EQUAL_TIME] = RIVALS["fqe"]
 METHODS = {"minimax": Method(Minimax(), intervals=True), **ABLATIONS, **RIVALS}
 
 
@@ -43,6 +45,11 @@ def run_method(task: Task, method: str, seed: int, quick: bool, device: str) -> 
     file, chosen = result_file(task, method, seed, quick), METHODS[method]
     if not file.exists():
         data, settings = task.data, chosen.settings
+        if method == EQUAL_TIME:
+            ours, theirs = (run_method(task, each, seed, quick, device) for each in ("values alone", "fqe"))
+            steps = theirs.estimates[0].curves["step"][-1]
+            longer = ours.estimates[0].seconds / theirs.estimates[0].seconds
+            settings = FQE(steps=round(steps * longer))
         policies = {name: task.policies[name] for name in (subset(task) if quick else task.policies)}
         starts = "log" if np.array_equal(task.starts, data.starts) else task.starts
         began = time.process_time()

@@ -38,9 +38,8 @@ def main() -> None:
     names = args.tasks or (QUICK_TASKS if args.quick else list(TASKS))
     methods = args.methods if args.methods is not None else ["values alone"] if args.quick else list(METHODS)
     for name, method, seed in product(names, methods, args.seeds or ([0] if args.quick else [0, 1, 2])):
-        # Only the main comparisons need every policy.
-        is_main = method == "minimax" or tasks[name].group == "shifted"
-        quick = args.quick or args.subset or not is_main
+        # Only the main method needs every policy.
+        quick = args.quick or args.subset or method != "minimax"
         try:
             result = run_method(tasks[name], method, seed, quick, args.device)
             print(
@@ -48,7 +47,9 @@ def main() -> None:
             )
         except InputError as error:
             print(f"{name}, {method}: {error}", flush=True)
-    for task in (tasks[name] for name in names if args.peer and tasks[name].subset):
+    for task in (
+        tasks[name] for name in names if args.peer and tasks[name].subset and not tasks[name].recipe.horizon
+    ):
         for policy in subset(task):
             peer_result(task, policy, args.peer)
     tables = all_tables(list(tasks.values()) if args.write else [tasks[name] for name in names])

@@ -8,13 +8,14 @@ import numpy as np
 
 from deep_minmax.assessment.scores import regret, relative_error, spearman
 from deep_minmax.results.ranking import interval_held
-from deep_minmax.results.result import Result
+from deep_minmax.results.result import Measured, Result
 from scripts.benchmark.d3rlpy_peer import peer_result
 from scripts.benchmark.methods import ABLATIONS, RIVALS, result_file, subset
 from scripts.benchmark.tasks import Task
 
 Values = dict[str, float]
 MOST_SEEDS = 10
+MISLEADING = 0.2  # Of the range of true values, for a `supported` estimate.
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -128,30 +129,47 @@ def trust(tasks: list[Task]) -> str:
     return markdown(header, rows)
 
 
-def shifted(tasks: list[Task]) -> str:
+def choosing(tasks: list[Task]) -> str:
+    """Errors are shares of the range of true values, as is what the recommended policy loses."""
     rows = []
-    for task in (task for task in tasks if task.group == "shifted"):
-        true = {name: each.value for name, each in task.truth().items()}
-        for method in ("minimax", "network on the log", "model"):
-            if runs := values(task, method, False):
-                error = np.mean([abs(value - true[name]) for run in runs for name, value in run.items()])
-                rows.append(
-                    [
-                        task.name,
-                        method,
-                        f"{error / np.ptp(list(true.values())):.2f}",
-                        f"{scores(task, runs)[1]:.2f}",
-                    ]
-                )
-    return markdown(["Task", "Method", "Error over the range of true values", "Spearman"], rows)
+    for task in tasks:
+        found = [_choice(result, task.truth()) for result in cached(task, "minimax", False)]
+        if found:
+            error, rank, loss = np.mean([each[:3] for each in found], 0)
+            held, supported, misleading = np.sum([each[3:] for each in found], 0)
+            scored = f"{error:.2f}", f"{rank:.2f}", "none chosen" if np.isnan(loss) else f"{loss:.2f}"
+            counts = f"{held} of {len(found) * len(task.policies)}", supported, misleading
+            rows.append([task.name + " (unseen)" * ("unseen" in task.group), *scored, *counts])
+    return markdown(
+        ["Task", "Error", "Spearman", "Regret", "Intervals that held", "Supported", "Misleading"], rows
+    )
+
+
+def _choice(result: Result, truth: dict[str, Measured]) -> tuple[float, float, float, int, int, int]:
+    ours = np.array([result.estimate(name).value for name in truth])
+    true, noise = np.array([[each.value, each.standard_error] for each in truth.values()]).T
+    errors, chosen = abs(ours - true) / np.ptp(true), result.recommendation().policy
+    supported = np.array([result.estimate(name).verdict == "supported" for name in truth])
+    return (
+        errors.mean(),
+        spearman(ours, true, noise),
+        (true.max() - truth[chosen].value) / np.ptp(true) if chosen else np.nan,
+        sum(bool(interval_held(result.estimate(name), each)) for name, each in truth.items()),
+        supported.sum(),
+        (supported & (errors > MISLEADING)).sum(),
+    )
 
 
 def all_tables(tasks: list[Task]) -> dict[str, str]:
-    covered = [task for task in tasks if task.group != "shifted"]
+    offline = [task for task in tasks if task.recipe.is_offline]
+    shifted = [task for task in tasks if task.group == "shifted"]
+    covered = [task for task in tasks if task.logging_policy is None]
     return {
-        "accuracy": accuracy(tasks),
+        "accuracy": accuracy(covered),
         "rivals": on_subsets(covered, ["minimax", *RIVALS], ["d3rlpy's FQE", "one constant"]),
         "ablations": on_subsets(covered, ["minimax", *ABLATIONS], []),
-        "shifted": shifted(tasks),
-        "trust": trust(tasks),
+        "offline": choosing(offline),
+        "offline rivals": on_subsets(offline, ["minimax", "fqe"], ["d3rlpy's FQE", "one constant"]),
+        "shifted": choosing(shifted),
+        "trust": trust(covered),
     }

@@ -29,8 +29,10 @@ def test_the_dynamics_have_the_worlds_mean_noise_and_chance_of_ending_and_doubt_
     dynamics = Dynamics(log, Run(), width=32).fitted(200, 256, 1.5e-2)
     state, action = scaled(log, [0.4, 0.4], torch.tensor([[0.5], [4.0]]))
     with seeded(0):
-        after, reward, discount = dynamics.step(state[0].expand(2, 2000, 1), action[0].expand(2, 2000, 1))
-    after = dynamics.observations(after.flatten(0, 1))
+        after, reward, discount, _ = dynamics.step(
+            state[0].expand(4000, 1), action[0].expand(4000, 1), torch.full((2, 4000), 0.5)
+        )
+    after = dynamics.observations(after)
     assert (after.mean(), after.std()) == pytest.approx((0.7, 0.1), abs=0.02)
     assert float(reward.mean()) * log.reward_unit == pytest.approx(1.7, abs=0.03)
     assert float(discount.mean()) == pytest.approx(0.9 * 0.9, abs=0.03)
