@@ -49,7 +49,7 @@ def current_practice(log: Log, run: Run, lowest: float, checks: bool) -> Practic
     if not file.exists():
         found = _measured(log, run, lowest, checks)
         numbers = vars(found) | {"support": (found.support.escape_chance, found.support.worst_value)}
-        save_tensors(file, NAME, {"terms": numbers.pop("terms")}, numbers=numbers)
+        save_tensors(file, NAME, {"terms": found.terms}, numbers=numbers | {"terms": None})
     tensors, details = load_tensors(file, NAME)
     stored = details["numbers"] | tensors
     return Practice(

@@ -24,15 +24,17 @@ ADVERSARY_PERIOD = 5  # It plays one step in this many.
 
 
 def play(settings: Minimax, problem: Problem, rollouts: Sequence[Rollouts] = ()) -> NeuralGame:
-    """The critic follows its targets while the adversary ascends ℓ̂. They meet in `NeuralGame.fits`."""
+    """The critic descends ℓ̂, and the adversary ascends it."""
     game = NeuralGame(settings, problem, rollouts)
 
     def loss(batch: Batch, step: int) -> Tensor:
         delta = residual_of(game.critic, game.target, batch)
-        if not settings.adversary or step % ADVERSARY_PERIOD:
-            return damping(delta)
-        u = game.sign(batch.pair)
-        return damping(delta) + damping(u) - minimax_loss(u, delta.detach())
+        total = damping(delta)
+        if settings.adversary and step % ADVERSARY_PERIOD == 0:
+            u = game.sign(batch.pair)
+            total = total + minimax_loss(u.detach(), delta)  # The critic's side.
+            total = total - minimax_loss(u, delta.detach()) + damping(u)  # The adversary's.
+        return total
 
     return game.trained(loss)
 

@@ -46,6 +46,8 @@ class NeuralGame:
             problem, settings.width, steps, settings.batch - self.model_rows, self.replicas
         )
         self.critic = self.critics.network
+        for k, own in enumerate(rollouts):  # So that its few steps go to the shape of Q, not to its level.
+            self.critic.biases[-1].data[self._own(k)] = own.found.start_values.mean() / self.critic.scale
         self.target = self.critic.frozen_copy()
         sizes = [problem.input_size, settings.adversary_width, settings.adversary_width, 1]
         self.sign = Sign(self.critics.seeds("sign"), sizes).to(problem.run.device)

@@ -163,7 +163,8 @@ class Rollouts:
                 x = log.with_time(pair_inputs(state, action, mean if problem.policy_inputs else None), then)
                 return reward + discount * critic.bounded(x.expand(len(critic.weights[0]), -1, -1)).mean(0)
 
-            step = dynamics.step(*logged.pair.tensor_split([log.states.shape[1]], -1), blend[:, part])
+            state, action = logged.pair.tensor_split([log.states.shape[1]], -1)
+            step = dynamics.step(state, action, blend[:, part])
             outcome = (each[rows[part]].to(problem.run.device) for each in (log.reward, log.discount))
             return torch.stack([backup(*step[:3]) - backup(logged.next_state, *outcome), step.doubt])
 

@@ -101,9 +101,7 @@ def path_ratios(problem: Problem, paths: Sequence[Paths]) -> list[Ratio]:
         logged, own = network(sides.inputs).chunk(2, -1)
         return (softplus(logged) + softplus(-own)).mean(-1)
 
-    run.train(
-        "ratio of paths", Learner({"ratio": Player(network, PATH_LEARNING_RATE)}, draw, loss), PATH_STEPS
-    )
+    run.train("path ratio", Learner({"ratio": Player(network, PATH_LEARNING_RATE)}, draw, loss), PATH_STEPS)
     fitted = _on_the_log(problem, network)
     return [fitted.of_policy(k) for k in range(len(paths))]
 

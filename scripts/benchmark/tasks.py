@@ -176,7 +176,7 @@ _OFFLINE = {
         partial(_zoo, "Walker2d-v3"),
         300_000,
         (0.2,),
-        logging_policy="ppo",
+        logging_policy="trpo",
         log_of="walker",
     ),
 }

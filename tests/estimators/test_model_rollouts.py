@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import deep_minmax as dm
-from tests.worlds import MODELLED, constant, critic_of, evaluated, glide, log_of, value_of
+from deep_minmax.fitting import model_rollouts
+from deep_minmax.models.dynamics import Dynamics
+from scripts.calibration.worlds import World
+from tests.worlds import MODELLED, constant, critic_of, evaluated, glide, log_of, uniform, value_of
 
 pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 WORLD = glide(gamma=0.8, time_limit=15)
@@ -46,3 +49,39 @@ def test_a_policy_that_knows_only_logged_states_stays_on_the_log():
     first, second = estimates(log, {"lookup": lookup, "anywhere": constant(0.5)})
     assert (first.policy, critic_of(first) == "model", critic_of(second)) == ("lookup", False, "model")
     assert [first.value, second.value] == pytest.approx([value_of(WORLD)] * 2, rel=0.03)
+
+
+def test_the_games_value_takes_a_models_bias_off_the_estimate(monkeypatch):
+    step = Dynamics.step
+
+    def pushed(self, *inputs):
+        outcome = step(self, *inputs)
+        return outcome._replace(state=outcome.state - 0.15)
+
+    monkeypatch.setattr(Dynamics, "step", pushed)
+    monkeypatch.setattr(model_rollouts, "MOSTLY", 2)
+    corrected, plain = (
+        evaluated(WORLD, replace(MODELLED, adversary=each), intervals=False).estimate()
+        for each in (True, False)
+    )
+    truth = value_of(WORLD)
+    assert plain.value < truth - 0.2
+    assert abs(corrected.value - truth) < abs(plain.value - truth) / 3
+    assert corrected.diagnostics["model_correction"] == pytest.approx(corrected.value - plain.value, abs=0.01)
+
+
+def test_a_gap_in_the_first_step_is_not_lost_in_a_long_return():
+    def start(n):
+        return torch.column_stack([torch.rand(n) - 0.5, 1 + 0.1 * torch.rand(n)])
+
+    def step(state, action):
+        after = torch.column_stack([state[:, 0] / 2 + action[:, 0], state[:, 1] / 10])
+        return after, 1 + after[:, 0], (state[:, 1] > 0.5) & (action[:, 0] > 0.3)
+
+    def logger(state):
+        return uniform()(state) * torch.where(state[:, 1:] > 0.5, 0.2, 1.0)
+
+    world = World(start, step, logger, constant(0.8), 1.0, 20, horizon=1000)
+    found = evaluated(world, MODELLED).estimate()
+    assert (critic_of(found), found.verdict) == ("model", "unsupported")
+    assert found.low <= 2

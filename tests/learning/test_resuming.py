@@ -99,3 +99,14 @@ def test_a_cache_serves_other_policies_on_the_same_log_and_no_other_log(tmp_path
     assert found(0.5, cache=tmp_path)[1] == 2
     assert found(-0.2, cache=tmp_path) == (found(-0.2)[0], 0)
     assert found(-0.2, cache=tmp_path, seed=1)[1] == 2
+
+
+def test_a_cache_keeps_the_self_check(tmp_path, monkeypatch):
+    def checked(**options):
+        result = evaluated(glide(0.3), dm.Minimax(critic="linear"), 500, **options)
+        return result.self_check.value, result.self_check.low, result.logging_policy
+
+    fresh = checked()
+    assert checked(cache=tmp_path) == fresh
+    monkeypatch.delattr("deep_minmax.assessment.practice._measured")
+    assert checked(cache=tmp_path) == fresh
