@@ -18,7 +18,7 @@ LENGTH, LONGEST = 3.5, 4096  # In effective horizons, and in steps. Then a path 
 FIRST_PATHS = 256  # They are kept, and show how many more are needed.
 KEPT_ROWS, MOST_ROWS = 2**18, 2**18
 PRECISION = 0.003  # The standard error to aim for, in typical rewards a step.
-STRETCH = 2.0  # Members share much of their error, so each is moved this many times as far from their mean.
+STRETCH = 2.0  # Each member is moved away from their mean, to this many times the mean's standard error.
 
 
 class ModelValue(NamedTuple):
@@ -44,7 +44,8 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
 
     count = min(FIRST_PATHS, max(KEPT_ROWS // steps, 64))
     each = count // (members + 1)  # Paths in each stretched member, from the first of the same starts.
-    stretched = STRETCH * (torch.eye(members) - 1 / members).repeat_interleave(each, 1)
+    stretch = STRETCH / max(members - 1, 1) ** 0.5
+    stretched = stretch * (torch.eye(members) - 1 / members).repeat_interleave(each, 1)
     blend = 1 / members + torch.cat([torch.zeros(members, count), stretched], 1)
     first = from_starts(torch.cat([torch.arange(count), torch.arange(each).repeat(members)]), blend)
     paths = first.only(slice(count))
@@ -71,11 +72,11 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
     visits = start.bincount(minlength=log.n_starts)
     start_values = start.bincount(returns, log.n_starts) / visits
     # The jackknife: errors shift a value with their square, and the mean's own are a known part of these.
-    jackknife = real / (STRETCH**2 * max(members - 1, 1))
+    jackknife = real / STRETCH**2
     start_values = start_values.where(visits > 0, start_values.nanmean()) - jackknife * gaps.mean()
     noise = variance(len(returns)) + jackknife**2 * variance.within / each * (1 + 1 / members)
     gaps *= real**0.5
-    member_values = (start_values.mean() + gaps / STRETCH).tolist()
+    member_values = (start_values.mean() + gaps / stretch).tolist()
     return ModelValue(
         start_values, noise**0.5, member_values, float(gaps.square().mean().sqrt()), paths, marks
     )

@@ -11,7 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from deep_minmax.core.hardware import chunk_rows, hidden_dtype
 from deep_minmax.core.randomness import derive_seed
 from deep_minmax.data.spaces import Array, categories
-from deep_minmax.learning.log import Log
+from deep_minmax.learning.log import EARLY_STEPS, Log
 from deep_minmax.learning.loop import ROUND, Curves, Learner, by_step
 from deep_minmax.learning.networks import Stack, pair_inputs
 from deep_minmax.learning.optimizers import Player
@@ -83,7 +83,13 @@ class StepNetwork(Stack):
 
 
 def default_steps(log: Log) -> int:
-    return ROUND * max(round(min(5000 * (len(log) / 500_000) ** 0.52, 7000) / ROUND), 16)
+    steps = min(5000 * (len(log) / 500_000) ** 0.52, 7000) * (1.3 if _is_long(log) else 1)
+    return ROUND * max(round(steps / ROUND), 16)
+
+
+def _is_long(log: Log) -> bool:
+    """Whether errors have several hundred steps to add up in, which calls for a better model."""
+    return log.steps_that_matter > 3 * EARLY_STEPS
 
 
 class Dynamics:
@@ -139,9 +145,9 @@ class Dynamics:
     @classmethod
     def of(cls, log: Log, run: Run, steps: int | None = None) -> Self:
         """The ensemble that all policies share. It is given up early if it stalls far above `MOST_ERROR`."""
-        count = steps or default_steps(log)
+        count, members = steps or default_steps(log), MEMBERS * (2 if _is_long(log) else 1)
         return log.once(
-            (cls, count), lambda: cls(log, run).fitted(count, BATCH, LEARNING_RATE, gives_up=True)
+            (cls, count), lambda: cls(log, run, members).fitted(count, BATCH, LEARNING_RATE, gives_up=True)
         )
 
     def fitted(self, steps: int, batch: int, learning_rate: float, gives_up: bool = False) -> Self:
