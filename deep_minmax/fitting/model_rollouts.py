@@ -93,9 +93,8 @@ class Rollouts:
         ratios = path_ratios(problem.only(list(values)), [v.paths for v in values.values()]) if values else []
         for (k, found), ratio in zip(values.items(), ratios, strict=True):
             with suppress(InputError), seeded(derive_seed("branches", seed)):
-                whole = _rows(
-                    problem, found.paths, problem.time_at_start(found.paths.reward[0].long()), False
-                )
+                left = problem.time_at_start(found.paths.reward[0].long())
+                whole = _rows(problem, found.paths, left, bootstraps=False)
                 short = _branches(problem, k, dynamics, ratio.values + BASE_SHARE * problem.log.base_density)
                 short = short._replace(target=short.target + len(whole.target))
                 rollouts[k] = cls(found, ratio, _Rows(*map(torch.cat, zip(whole, short, strict=True))))

@@ -43,7 +43,7 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
         return roll_out(dynamics, policy, state, steps, blend, blend is not None, rows)
 
     count = min(FIRST_PATHS, max(KEPT_ROWS // steps, 64))
-    each = count // (members + 1)  # Paths in each stretched member, from the first of the same starts.
+    each = max(count // (members + 1), 2)  # Paths in each stretched member, from the first of the starts.
     stretch = STRETCH / max(members - 1, 1) ** 0.5
     stretched = stretch * (torch.eye(members) - 1 / members).repeat_interleave(each, 1)
     blend = 1 / members + torch.cat([torch.zeros(members, count), stretched], 1)
@@ -76,10 +76,8 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
     start_values = start_values.where(visits > 0, start_values.nanmean()) - jackknife * gaps.mean()
     noise = variance(len(returns)) + jackknife**2 * variance.within / each * (1 + 1 / members)
     gaps *= real**0.5
-    member_values = (start_values.mean() + gaps / stretch).tolist()
-    return ModelValue(
-        start_values, noise**0.5, member_values, float(gaps.square().mean().sqrt()), paths, marks
-    )
+    member_values, sensitivity = (start_values.mean() + gaps / stretch).tolist(), gaps.square().mean().sqrt()
+    return ModelValue(start_values, noise**0.5, member_values, float(sensitivity), paths, marks)
 
 
 class _PathVariance(NamedTuple):

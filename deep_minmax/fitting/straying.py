@@ -12,9 +12,7 @@ from deep_minmax.learning.log import EARLY_STEPS, FOLDS, Log, discounted_steps
 from deep_minmax.models.tails import Tail
 
 FAR_PAST = 0.05  # Of a column's logged range. Beyond it, the members' agreement shows nothing.
-LEAST_LEAVING = (
-    0.1  # Of the episodes. A policy may leave the range in this many, or twice the log's own share.
-)
+LEAST_LEAVING = 0.1  # Of its episodes, in which a policy may leave the range. Or twice the log's own share.
 FAILING = 1e-3  # The quantile of the logged rewards that a policy earns once it has failed.
 
 

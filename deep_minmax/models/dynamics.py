@@ -127,16 +127,12 @@ class Dynamics:
         self.last_mean, self.last_spread = float(last.mean()), max(float(last.std(correction=0)), 1e-4)
         self.is_number = torch.tensor(np.append(is_number, True), device=device)
         self.low, self.high = (each.to(device) for each in log.states.aminmax(dim=0))
-        # Many rows at an extreme show a stop, such as a speed limit. Elsewhere the log only happens to stop.
-        sample, self._span = (
-            log.states[log.next_state[going_on]].to(device),
-            (self.high - self.low).clamp(min=1e-6),
-        )
-        self.limits = [
-            edge + side * OVERSHOOT * self._span * (at_the_edge < 5e-3)
-            for side, edge in ((-1, self.low), (1, self.high))
-            for at_the_edge in [((sample - edge).abs() <= _AT_THE_EDGE * self._span).float().mean(0)]
-        ]
+        self._span = (self.high - self.low).clamp(min=1e-6)
+        # Many rows at an extreme show a stop, such as a speed limit. Elsewhere the log only happens to end.
+        sample, self.limits = log.states[log.next_state[going_on]].to(device), []
+        for side, edge in ((-1, self.low), (1, self.high)):
+            at_the_edge = ((sample - edge).abs() <= _AT_THE_EDGE * self._span).float().mean(0)
+            self.limits.append(edge + side * OVERSHOOT * self._span * (at_the_edge < 5e-3))
         self.reward_range = tuple(map(float, log.reward.aminmax()))
         sizes = [change.shape[1] + log.action.shape[1], *[width] * DEPTH, 2 * len(self.mean) + 2]
         self.network = StepNetwork([derive_seed("dynamics", run.seed, i) for i in range(members)], sizes)
@@ -213,18 +209,15 @@ class Dynamics:
 
     @torch.no_grad()
     def disagreement(self, state: Tensor, action: Tensor) -> Tensor:
-        """The `doubt` of pairs [B, ...] that are anywhere."""
-        parts = zip(
-            *(each.to(self.run.device).split(chunk_rows(self.run.device)) for each in (state, action)),
-            strict=True,
-        )
+        """The `doubt` of any number of pairs, on any device."""
+        device = self.run.device
+        parts = zip(*(each.to(device).split(chunk_rows(device)) for each in (state, action)), strict=True)
         return torch.cat([self._spread(self._predictions(*pair)) for pair in parts]).to(state.device)
 
     def excess(self, state: Tensor) -> Tensor:
         """How far states [B, F] are past the logged range, as a share of it."""
-        return (
-            ((state - state.clamp(self.low, self.high)).abs() / self._span).amax(-1) - _AT_THE_EDGE
-        ).relu()
+        beyond = (state - state.clamp(self.low, self.high)).abs() / self._span
+        return (beyond.amax(-1) - _AT_THE_EDGE).relu()
 
     def _predictions(self, state: Tensor, action: Tensor) -> Prediction:
         return self.network.predict(pair_inputs(state, action, None).expand(self.members, -1, -1))
@@ -245,20 +238,14 @@ class Dynamics:
 
     @torch.no_grad()
     def _measure(self) -> None:
-        """The error and the noise, from held-out rows."""
+        """The error, the noise and the usual doubt, from held-out rows."""
         rows = self.held_out_rows(self.log.base_density, min(_DONORS, len(self.log)))
         prediction = self.network.predict((unseen := self.logged(rows)).pair)
         errors, has_next = unseen.errors(prediction), (unseen.ended == 0) | unseen.ended.all()
         self.error, self.noise_scale = float(self._error(errors).mean()), prediction.log_scale[has_next]
         # As far as the members disagree, an error is their own, and no noise of the system.
         doubt = self.disagreement(*unseen.pair.flatten(0, 1).tensor_split([self.log.states.shape[1]], -1))
-        own, tail = (
-            doubt[has_next.flatten()].square().mean() * self.members / max(self.members - 1, 1),
-            Tail.of(doubt, DOUBT),
-        )
-        least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
-        self.doubts = replace(tail, thresholds=least)
-        self.usual_doubt = max(float(doubt.quantile(USUAL_DOUBT)), LEAST_DOUBT / 2)
+        own = doubt[has_next.flatten()].square().mean() * self.members / max(self.members - 1, 1)
         noise, mean = errors[has_next], errors[has_next].mean(0)
         self.noise_share = float((1 - own / (noise.square() @ self._scored).mean()).nan_to_num().clamp(min=0))
         # A system's rare shocks are no larger or smaller where its usual noise is.
@@ -268,6 +255,10 @@ class Dynamics:
             noise = noise.clamp(-_USUAL * self.noise_scale.exp(), _USUAL * self.noise_scale.exp())
             noise, mean = noise - noise.mean(0), 0 * mean
         self.noise = mean + self.noise_share**0.5 * (noise - mean)
+        tail = Tail.of(doubt, DOUBT)
+        least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
+        self.doubts = replace(tail, thresholds=least)
+        self.usual_doubt = max(float(doubt.quantile(USUAL_DOUBT)), LEAST_DOUBT / 2)
 
     @torch.no_grad()
     def _find_walls(self) -> None:
