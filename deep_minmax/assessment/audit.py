@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from deep_minmax.fitting.capacity import NOISE
+from deep_minmax.fitting.bias import NOISE, Bias, by_block, centred_by_block
 from deep_minmax.fitting.fit import Evidence
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.basis import Basis, clock
@@ -24,24 +23,6 @@ MOST_TRACED = 64  # Columns of the state.
 _DOUBLINGS = (1, 2, 4, 8, 16, 32)
 
 
-class Bias(NamedTuple):
-    """One adversary's game value, as a return: what it takes the estimate to be too high by."""
-
-    value: float
-    standard_error: float
-
-    @classmethod
-    def of(cls, log: Log, rows: Tensor, weight: Tensor, errors: Tensor) -> Self:
-        return cls(float(errors.sum()), float(_centred_by_block(log, rows, weight, errors).norm()))
-
-    def beyond(self, standard_errors: float) -> float:
-        return math.sqrt(max(self.value**2 - (standard_errors * self.standard_error) ** 2, 0))
-
-    def expected(self, usual: float) -> float:
-        """Given this noisy reading, if such biases are Gaussian with that spread."""
-        return self.value * usual**2 / (usual**2 + self.standard_error**2 + 1e-30)
-
-
 @dataclass(frozen=True)
 class Audit:
     terms: Tensor  # Independent parts of the sampling error: one for each block, then for starts drawn apart.
@@ -51,19 +32,9 @@ class Audit:
     diagnostics: dict[str, float]  # Amounts in the log's reward units.
 
 
-def by_block(log: Log, rows: Tensor, values: Tensor) -> Tensor:
-    return log.block[rows].cpu().bincount(values.cpu().double(), log.n_blocks)
-
-
-def _centred_by_block(log: Log, rows: Tensor, weight: Tensor, errors: Tensor) -> Tensor:
-    """Each block's errors, less its share of their total."""
-    size = weight.abs()
-    return by_block(log, rows, errors - errors.sum() * size / size.sum().clamp(min=1e-30))
-
-
 def sampling_terms(log: Log, evidence: Evidence, starts: str) -> Tensor:
     """`starts` is "log", "env" or "given"."""
-    terms = -_centred_by_block(log, evidence.rows, evidence.weight, evidence.errors)
+    terms = -centred_by_block(log, evidence.rows, evidence.weight, evidence.errors)
     values = evidence.start_values.cpu().double()
     from_starts = (values - values.mean()) / len(values)
     if starts == "log":

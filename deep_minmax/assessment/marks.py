@@ -1,7 +1,6 @@
 """What is off the log: what a policy does far more often than held-out logged episodes do."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,63 +13,13 @@ from deep_minmax.learning.exact import ridge
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.run import Run
 from deep_minmax.learning.sampling import sample_rows, thin
-from deep_minmax.models.dynamics import Dynamics
 from deep_minmax.models.logging_policy import LoggingPolicy
+from deep_minmax.models.tails import FEWEST_ROWS, PAST_THE_RANGE, Rule, Tail, unknown_share
 
-
-class Rule(NamedTuple):
-    tail: float  # The share of held-out logged rows that count as "almost never".
-    tolerance: float  # A policy may go there this many times as often as the log. Twice that is all unknown.
-
-
-# Weights make up for rare actions, so only the rarest count. Nothing makes up for a model's doubt.
-ACTIONS, DYNAMICS, STATES, PAIRS = Rule(1e-4, 10), Rule(1e-3, 4), Rule(1e-3, 10), Rule(0, 4)
-FEWEST_ROWS = 3  # In a tail.
-EDGE = 10  # A gap has soft edges. Once one is found, a tail this many times as large counts too.
-LEAST_DOUBT = 0.03  # Of a step's spread. Members that agree this well know the step, however seldom it is.
-PAST_THE_RANGE = 0.05  # Of a column's logged range.
+# Weights make up for rare actions, so only the rarest count.
+ACTIONS, STATES, PAIRS = Rule(1e-4, 10), Rule(1e-3, 10), Rule(0, 4)
 SELDOM = 0.1  # Of a policy's steps in a hole's states.
 SCORED_ROWS = 2**16
-
-
-def unknown_share(rate: Tensor, logged_rate: Tensor | float, rule: Rule) -> Tensor:
-    return (rate / (rule.tolerance * logged_rate) - 1).clamp(0, 1)
-
-
-@dataclass(frozen=True)
-class Tail:
-    """Where a score is higher than on nearly all held-out logged rows."""
-
-    rule: Rule
-    thresholds: tuple[float, float]  # Of the tail, and of its edge.
-    logged_rates: tuple[float, float]  # In the tail, and in the edge alone.
-    shares: tuple[float, float] = (0.0, 0.0)  # Of one policy's visits to each, the part that is unknown.
-
-    @classmethod
-    def of(cls, logged: Tensor, rule: Rule) -> Self:
-        size = len(logged)
-        count = min(max(round(rule.tail * size), FEWEST_ROWS), size - 1)
-        edge = max(min(EDGE * count, size // 10), count)
-        highest = logged.nan_to_num(torch.inf).topk(edge + 1).values
-        thresholds = float(highest[count]), float(highest[edge])
-        return cls(rule, thresholds, ((count + 1) / size, (edge - count) / size))
-
-    def seen_by(self, scores: Tensor, mass: Tensor, path: Tensor | None = None) -> Self:
-        """For a policy whose steps have these scores, with masses that sum to 1.
-
-        Steps that are a sample give their `path`, so that a stray path or two isn't taken for a gap.
-        """
-        rate, with_edge = ((mass * (scores > threshold)).sum() for threshold in self.thresholds)
-        noise = 0 if path is None else path.bincount(mass * (scores > self.thresholds[0])).norm()
-        share = float(unknown_share(rate - 2 * noise, self.logged_rates[0], self.rule))
-        # The edge has logged rows, so only a clear excess over their rate counts.
-        edge_rate = max(float(with_edge - rate), 1e-12)
-        excess = max(1 - self.rule.tolerance / 2 * self.logged_rates[1] / edge_rate, 0)
-        return replace(self, shares=(share, share * excess))
-
-    def marks(self, scores: Tensor) -> Tensor:
-        in_edge = self.shares[1] * (scores > self.thresholds[1])
-        return torch.where(scores > self.thresholds[0], self.shares[0], in_edge)
 
 
 class Detectors:
@@ -82,7 +31,6 @@ class Detectors:
         logged = self.surprise(log.states[log.state[rows]], log.fold[rows], log.action[rows, None])
         self.actions = Tail.of(logged[:, 0], ACTIONS)
         self.low, self.high = log.states[: len(log)].aminmax(dim=0)
-        self._dynamics: dict[Dynamics, Tail] = {}
         self._fit_drift()
         self._holes = self._confirmed(find_holes(log, run.seed))
 
@@ -108,16 +56,6 @@ class Detectors:
             noise = 0 if path is None else path.bincount(met).norm()
             shares[hole] = float(unknown_share(met.sum() - 2 * noise, logged_rate, ACTIONS))
         return {hole: share for hole, share in shares.items() if share}
-
-    def doubt(self, dynamics: Dynamics, state: Tensor, action: Tensor) -> tuple[Tensor, Tail]:
-        """The ensemble's disagreement, which is infinite past the logged range, and its tail."""
-        if dynamics not in self._dynamics:
-            logged = dynamics.disagreement(self.log.states[self.rows], self.log.action[self.rows])
-            tail = Tail.of(logged, DYNAMICS)
-            least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
-            self._dynamics[dynamics] = replace(tail, thresholds=least)
-        scores = dynamics.disagreement(state, action).masked_fill(self._is_past_the_range(state), torch.inf)
-        return scores, self._dynamics[dynamics]
 
     def drifted(self, state: Tensor, fold: Tensor) -> Tensor:
         """Marks of states that are where time limits left the log, and that it never went on from."""

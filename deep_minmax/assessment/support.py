@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deep_minmax.assessment.holes import Hole
 from deep_minmax.assessment.marks import SCORED_ROWS, Detectors, hole_marks, unlogged_pairs
 from deep_minmax.fitting.fit import Evidence, Fit
 from deep_minmax.fitting.linear import solve_closed_form
-from deep_minmax.fitting.paths import Paths
+from deep_minmax.fitting.model_value import ModelValue
 from deep_minmax.fitting.problem import Problem
 from deep_minmax.learning.log import Log
 from deep_minmax.learning.sampling import thin
@@ -35,8 +36,8 @@ class Support:
 
 def support(problem: Problem, evidence: Evidence, refit: Refit, lowest: float) -> Support:
     """For a problem of one policy. `lowest` is the scaled return that may follow an escape."""
-    if evidence.paths is not None:
-        return _along_paths(problem, evidence, evidence.paths, lowest)
+    if evidence.model is not None:
+        return _along_paths(problem, evidence, evidence.model, lowest)
     log, off_log = problem.log, off_log_options(problem, visited_states(problem, evidence))
     if off_log is None:
         return Support()
@@ -77,7 +78,6 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
             [detectors.surprise(log.states[s], log.state_fold[s], choices.options(s)) for s in parts]
         )
 
-    some, mass = thin(visits, SCORED_ROWS, "visited", problem.run.seed)
     tail, logged = detectors.actions, log.state[detectors.rows]
 
     def has_gap_in_logged_states() -> bool:
@@ -87,9 +87,13 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
         # In the log's own states it has no gap, so a usual action in the tail only shows where it goes.
         least = math.log(log.action.shape[1] / USUAL)
         tail = replace(tail, thresholds=(max(tail.thresholds[0], least), tail.thresholds[1]))
-    mass = mass[:, None] * choices.chances(some)
-    tail = tail.seen_by(surprise(some), mass)
-    holes = detectors.holes_met(log.states[some], choices.options(some), mass)
+    holes: dict[Hole, float] = {}
+    for weight in log.with_early(visits, log.state_step):
+        some, mass = thin(weight, SCORED_ROWS, "visited", problem.run.seed)
+        mass = mass[:, None] * choices.chances(some)
+        tail = max(tail, tail.seen_by(surprise(some), mass), key=lambda each: each.shares)
+        met = detectors.holes_met(log.states[some], choices.options(some), mass)
+        holes |= {hole: max(share, holes.get(hole, 0)) for hole, share in met.items()}
     new, cut = torch.zeros_like(visits), _cut_states(log)
     new[cut] = detectors.drifted(log.states[cut], log.state_fold[cut])
     new[log.starts] = detectors.strange_starts(log)
@@ -106,23 +110,21 @@ def _cut_states(log: Log) -> Tensor:
     return log.next_state[log.cut & (log.step + 1 < log.horizon)]
 
 
-def _along_paths(problem: Problem, evidence: Evidence, paths: Paths, lowest: float) -> Support:
-    detectors, weight = Detectors.of(problem.log, problem.run), paths.weight
+def _along_paths(problem: Problem, evidence: Evidence, model: ModelValue, lowest: float) -> Support:
+    detectors, paths = Detectors.of(problem.log, problem.run), model.paths
+    weight = paths.weight
     live = (weight > 1e-3).flatten().nonzero()[:, 0]
-    state, action, mass = (
-        x.flatten(0, 1)[live].to(problem.storage) for x in (paths.state, paths.action, weight)
-    )
-    fold, mass = (live % 2).to(problem.storage), mass / mass.sum()
-    start = (live % (weight.shape[1] // paths.dynamics.members)).to(problem.storage)
-    surprise = detectors.surprise(state, fold, action[:, None])[:, 0], detectors.actions
+    state, action = (x.flatten(0, 1)[live].to(problem.storage) for x in (paths.state, paths.action))
+    fold, path = (live % 2).to(problem.storage), (live % weight.shape[1]).to(problem.storage)
+    surprise = detectors.surprise(state, fold, action[:, None])[:, 0]
     found = detectors.drifted(state, fold) * bool(len(_cut_states(problem.log)))
-    holes = detectors.holes_met(state, action[:, None], mass[:, None], start)
-    found = found.maximum(hole_marks(holes, state, action[:, None])[:, 0])
-    for scores, tail in (surprise, detectors.doubt(paths.dynamics, state, action)):
-        found = found.maximum(tail.seen_by(scores, mass, start).marks(scores))
-    if not found.any():
-        return Support()
+    for mass in ((each / each.sum()).flatten()[live].to(problem.storage) for each in paths.weights()):
+        holes = detectors.holes_met(state, action[:, None], mass[:, None], path)
+        found = found.maximum(hole_marks(holes, state, action[:, None])[:, 0])
+        found = found.maximum(detectors.actions.seen_by(surprise, mass, path).marks(surprise))
     marks = torch.zeros(weight.numel()).index_copy_(0, live, found.cpu()).view_as(weight)
+    if not (marks := marks.maximum(model.marks)).any():
+        return Support()
     escapes = weight * marks * torch.cat([torch.ones_like(marks[:1]), (1 - marks[:-1]).cumprod(0)])
     lost = float((escapes * (paths.returns() - lowest)).sum(0).mean())
     worst = max(float(evidence.start_values.mean()) - lost, lowest)

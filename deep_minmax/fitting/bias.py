@@ -23,6 +23,10 @@ class Bias(NamedTuple):
     def beyond(self, standard_errors: float) -> float:
         return math.sqrt(max(self.value**2 - (standard_errors * self.standard_error) ** 2, 0))
 
+    def expected(self, usual: float) -> float:
+        """Given this noisy reading, if such biases are Gaussian with that spread."""
+        return self.value * usual**2 / (usual**2 + self.standard_error**2 + 1e-30)
+
 
 def by_block(log: Log, rows: Tensor, values: Tensor) -> Tensor:
     return log.block[rows].cpu().bincount(values.cpu().double(), log.n_blocks)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deep_minmax.core.randomness import derive_seed
+from deep_minmax.fitting.bias import NOISE, Bias
 from deep_minmax.fitting.critics import Critics, expected_inputs
 from deep_minmax.fitting.fit import Evidence, Fit
 from deep_minmax.fitting.linear import solve_linear
@@ -23,7 +24,7 @@ from deep_minmax.learning.sampling import Order, thin, uniforms
 
 STEPS, BATCH, LEARNING_RATE = 300, 256, 1e-2
 SCORED_ROWS = 2**15
-SIGNIFICANT, NOISE = 3.0, 1.4  # Standard errors: for an adversary to win, and beyond which a bias counts.
+SIGNIFICANT = 3.0  # Standard errors.
 
 
 class _Rows(NamedTuple):
@@ -93,7 +94,7 @@ def _moved_by(density: Tensor, problem: Problem, plain: Evidence) -> float:
         return 0.0
     gap = float(weighted.start_values.mean() - plain.start_values.mean())
     noise = float(problem.log.block.cpu().bincount((weighted.errors - plain.errors).cpu()).norm())
-    return math.sqrt(max(gap**2 - (NOISE * noise) ** 2, 0))
+    return Bias(gap, noise).beyond(NOISE)
 
 
 @torch.no_grad()

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from deep_minmax.data.spaces import Array
 from deep_minmax.fitting.choices import mean_and_draws
-from deep_minmax.learning.log import EARLY_STEPS
 from deep_minmax.models.dynamics import Dynamics
 from deep_minmax.policies.bound import BoundPolicy
 
@@ -53,11 +52,8 @@ class Paths:
         return type(self)(self.dynamics, *(each[:, which].contiguous() for each in parts))
 
     def weights(self) -> list[Tensor]:
-        """Of all steps, and of the early ones, so that a long return doesn't dilute a gap at its start."""
-        masses, gamma = [self.weight], self.dynamics.log.gamma
-        if gamma > (early := 1 - 1 / EARLY_STEPS):
-            masses.append(self.weight * (early / gamma) ** torch.arange(len(self.reward))[:, None])
-        return masses
+        """See `Log.with_early`."""
+        return self.dynamics.log.with_early(self.weight, torch.arange(len(self.reward))[:, None])
 
 
 def act(

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from deep_minmax.fitting.paths import Paths
 from deep_minmax.learning.log import EARLY_STEPS, FOLDS, Log, discounted_steps
-from deep_minmax.models.tails import Tail
+from deep_minmax.models.tails import PAST_THE_RANGE, Tail
 
-FAR_PAST = 0.05  # Of a column's logged range. Beyond it, the members' agreement shows nothing.
 LEAST_LEAVING = 0.1  # Of its episodes, in which a policy may leave the range. Or twice the log's own share.
 FAILING = 1e-3  # The quantile of the logged rewards that a policy earns once it has failed.
 
@@ -58,7 +57,7 @@ def _leaves(paths: Paths) -> Tensor:
 
 
 def _scores(paths: Paths) -> Tensor:
-    return paths.doubt.masked_fill(paths.excess > FAR_PAST, torch.inf)
+    return paths.doubt.masked_fill(paths.excess > PAST_THE_RANGE, torch.inf)
 
 
 def _logged_leaving(log: Log) -> float:

@@ -146,6 +146,12 @@ class Log:
     def default_steps(self) -> int:
         return default_steps(len(self), self.steps_that_matter)
 
+    def with_early(self, weight: Tensor, step: Tensor) -> list[Tensor]:
+        """Weights of steps, and for a long return the same on early steps, whose gaps it would dilute."""
+        early = 1 - 1 / EARLY_STEPS
+        is_long = self.gamma > early and self.effective_horizon > EARLY_STEPS
+        return [weight, weight * (early / self.gamma) ** step] if is_long else [weight]
+
     def once(self, key: object, make: Callable[[], Work]) -> Work:
         """Work that doesn't depend on the policy. Copies of this log by `replace` share it."""
         if key not in self.shared:

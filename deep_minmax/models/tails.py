@@ -8,6 +8,7 @@ from torch import Tensor
 
 FEWEST_ROWS = 3  # In a tail.
 EDGE = 10  # A gap has soft edges. Once one is found, a tail this many times as large counts too.
+PAST_THE_RANGE = 0.05  # Of a column's logged range. So far past it, no model's score means anything.
 
 
 class Rule(NamedTuple):

@@ -15,9 +15,9 @@ from deep_minmax.data.transitions import Transitions
 from deep_minmax.learning.log import FOLDS, Log
 from deep_minmax.learning.run import Run
 from deep_minmax.models.logging_policy import MEMBERS, LoggingPolicy
+from deep_minmax.models.tails import PAST_THE_RANGE
 from deep_minmax.policies.cloning import Clone
 
-PAST_THE_RANGE = 0.05  # Of a column's logged range.
 _FITTED: "WeakKeyDictionary[Transitions, Precedent]" = WeakKeyDictionary()
 
 

@@ -10,7 +10,7 @@ import deep_minmax as dm
 from deep_minmax.fitting import model_rollouts
 from deep_minmax.models.dynamics import Dynamics
 from scripts.calibration.worlds import World
-from tests.worlds import MODELLED, constant, critic_of, evaluated, glide, log_of, uniform, value_of
+from tests.worlds import LINEAR, MODELLED, constant, critic_of, evaluated, glide, log_of, uniform, value_of
 
 pytestmark = pytest.mark.usefixtures("_rough_logging_policy")
 WORLD = glide(gamma=0.8, time_limit=15)
@@ -70,7 +70,8 @@ def test_the_games_value_takes_a_models_bias_off_the_estimate(monkeypatch):
     assert corrected.diagnostics["model_correction"] == pytest.approx(corrected.value - plain.value, abs=0.01)
 
 
-def test_a_gap_in_the_first_step_is_not_lost_in_a_long_return():
+@pytest.mark.parametrize(("settings", "critic"), [(MODELLED, "model"), (LINEAR, "solved")])
+def test_a_gap_in_the_first_step_is_not_lost_in_a_long_return(settings, critic):
     def start(n):
         return torch.column_stack([torch.rand(n) - 0.5, 1 + 0.1 * torch.rand(n)])
 
@@ -82,6 +83,6 @@ def test_a_gap_in_the_first_step_is_not_lost_in_a_long_return():
         return uniform()(state) * torch.where(state[:, 1:] > 0.5, 0.2, 1.0)
 
     world = World(start, step, logger, constant(0.8), 1.0, 20, horizon=1000)
-    found = evaluated(world, MODELLED).estimate()
-    assert (critic_of(found), found.verdict) == ("model", "unsupported")
+    found = evaluated(world, settings).estimate()
+    assert (critic_of(found), found.verdict) == (critic, "unsupported")
     assert found.low <= 2
