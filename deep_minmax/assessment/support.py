@@ -88,10 +88,11 @@ def off_log_options(problem: Problem, visits: Tensor) -> Tensor | None:
         least = math.log(log.action.shape[1] / USUAL)
         tail = replace(tail, thresholds=(max(tail.thresholds[0], least), tail.thresholds[1]))
     holes: dict[Hole, float] = {}
-    # Where episodes were cut, the last tick of the clock stands for all later steps.
-    is_late = (log.state_step == log.state_step.max().clamp(min=1)) & log.cut.any()
-    step = log.state_step.float().masked_fill(is_late, math.inf)
-    for weight in log.with_early(visits, step):
+    weights = log.with_early(visits, log.state_step)
+    if len(weights) > 1:  # Early rows also stand for later steps, so the starts get their share of the log.
+        starts = log.starts.bincount(minlength=len(visits)) / len(log.starts)
+        weights[1] = (weights[1] / weights[1].sum()).lerp(starts, (log.base_density * (log.step == 0)).mean())
+    for weight in weights:
         some, mass = thin(weight, SCORED_ROWS, "visited", problem.run.seed)
         mass = mass[:, None] * choices.chances(some)
         tail = max(tail, tail.seen_by(surprise(some), mass), key=lambda each: each.shares)

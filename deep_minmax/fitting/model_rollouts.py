@@ -38,6 +38,7 @@ NEARLY_ALL = 0.995
 CHECKED_ROWS, _PART = 2**14, 2**12  # Held out, for each member, and checked at a time.
 # The value's standard error has these parts.
 COMPOUNDING = 1.6  # Its share of the value, over the members' mean disagreement on the paths.
+FLOOR = 0.003  # The least share. Added noise and cut paths cost even a model that is in no doubt this much.
 ENDING = 0.03  # How much that grows with each step of a path that ends.
 SENSITIVITY = 0.3  # Of the stretched members' distance, if the members shared none of their error.
 LEFT_OVER = 0.2  # Of a correction.
@@ -113,7 +114,7 @@ class Rollouts:
         density, most_doubt = self.ratio.values.clamp(max=bound), float(doubt.quantile(NEARLY_ALL))
         local = self._checked(problem, k, critic, density, most_doubt)
         own_error = dynamics.error * (1 - dynamics.noise_share) ** 0.5
-        noise = math.hypot(local.noise, self._drift(max(COMPOUNDING * float(doubt.mean()), own_error)))
+        noise = math.hypot(local.noise, self._drift(max(COMPOUNDING * float(doubt.mean()), own_error, FLOOR)))
         if dynamics.noise_share >= MOSTLY:
             return replace(self._checked(problem, k, critic, log.base_density), noise=noise, local=local)
         bias = Bias.of(log, local.rows, local.weight, local.errors)
