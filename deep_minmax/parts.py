@@ -136,7 +136,9 @@ def _lifts(
     if is_linear and isinstance(settings, Minimax) and not part.log.is_table:
         settings = replace(settings, critic="linear")
     found = part.estimates(policies, {"subgroup": settings}, size, is_alone=False)
-    return {each.policy: _unshrunk(difference(each, part.logging_policy()), each) for each in found}
+    lifts = [(each, difference(each, part.logging_policy())) for each in found]
+    # For continuous actions, a small group's `action_bias` is nearly all noise.
+    return {each.policy: _unshrunk(lift, each) if log.is_discrete else lift for each, lift in lifts}
 
 
 def _unshrunk(lift: Difference, estimate: Estimate) -> Difference:

@@ -31,6 +31,7 @@ from deep_minmax.learning.networks import Critic, pair_inputs
 from deep_minmax.learning.sampling import resample, sample_rows, shuffled_grid, uniforms
 from deep_minmax.models.dynamics import MOST_ERROR, MOSTLY, WIDTH, Dynamics
 
+LARGE_LOG = 200_000
 N_STEPS = 32  # Of a rollout that branches off the log, before it bootstraps.
 BRANCHES = 1024  # They show the critic the logged states near the policy's path.
 BASE_SHARE = 0.25  # Beside the ratio, in the density of their roots.
@@ -72,7 +73,9 @@ def trusted_dynamics(problem: Problem, steps: int | None) -> Dynamics | None:
     if problem.choices.staying is not None or not can_model(problem.log):
         return None
     dynamics = Dynamics.of(problem.log, problem.run, steps)
-    return dynamics if dynamics.error <= MOST_ERROR else None
+    # A large log tells the system's noise from the model's errors, and it is where networks cost most.
+    is_noise = len(problem.log) >= LARGE_LOG and dynamics.noise_share >= MOSTLY
+    return dynamics if dynamics.error <= MOST_ERROR * (2 if is_noise else 1) else None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,15 @@ def test_a_model_that_misses_unseen_steps_is_given_up_early_and_changes_nothing(
     assert 0 < sum(stage == "dynamics" for stage, _ in watcher.seen) < 20  # Of 40 readings.
 
 
+def test_a_systems_own_noise_is_forgiven_only_on_a_large_log(monkeypatch):
+    noisy = glide(0.11, gamma=0.8)
+    assert critic_of(evaluated(noisy, MODELLED, intervals=False).estimate()) != "model"
+    monkeypatch.setattr(model_rollouts, "LARGE_LOG", 3000)
+    found = evaluated(noisy, MODELLED, intervals=False).estimate()
+    assert 0.1 < found.diagnostics["model_error"] < 0.2
+    assert found.value == pytest.approx(value_of(noisy), rel=0.03)
+
+
 def test_counts_are_never_modelled():
     log = log_of(WORLD)
     for name, count in (("observations", log["step"]), ("next_observations", log["step"] + 1)):
