@@ -1,12 +1,15 @@
-"""`minimax` beside d3rlpy's FQE on Hopper's six-policy subset: in one run, on one thread, in CPU seconds.
+"""`minimax` beside d3rlpy's FQE on the Hopper logs: in one run, on one thread, in CPU seconds.
 
 python -m scripts.time_peers --agents AGENTS --datasets DATASETS --peer PYTHON
 """
 
 import argparse
+import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -22,15 +25,24 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - began
 
 
-def against_d3rlpy(task: Task, python: Path, steps: int) -> None:
+def against_d3rlpy(load: Callable[[str], Task], python: Path, steps: int) -> None:
     """d3rlpy's steps all cost the same, so fewer of them can stand for its 100,000."""
-    policies = {name: task.policies[name] for name in subset(task)}
-    theirs = sum(run_peer(task, name, python, steps)["cpu_seconds"] for name in policies) * STEPS / steps
-    print(f"d3rlpy's FQE, training alone, from {steps:,} steps a policy: {theirs:,.0f} s")
-    for name, intervals in [("values alone", False), ("with intervals", True)]:
-        options = {"gamma": GAMMA, "intervals": intervals, "device": "cpu"}
-        ours = cpu_seconds(lambda options=options: dm.evaluate(task.data, policies, **options))
-        print(f"minimax, {name}: {ours:.0f} s, which is {theirs / ours:.1f}× less")
+    task, noisy = load("hopper"), load("noisy_hopper")
+    six = {name: task.policies[name] for name in subset(task)}
+    each = fmean(run_peer(task, name, python, steps)["cpu_seconds"] for name in six) * STEPS / steps
+    print(f"d3rlpy's FQE, training alone, from {steps:,} steps: {each:,.0f} s a policy")
+    with tempfile.TemporaryDirectory() as cache:
+        jobs = {
+            "six policies, values alone": (task, six, {"intervals": False}),
+            "six policies, with intervals": (task, six, {"cache": cache}),
+            "one more, from the cache": (task, {"more": task.policies["sac 0.4"]}, {"cache": cache}),
+            "24 policies": (task, task.policies | load("offline_hopper").policies, {}),
+            "six policies, process noise": (noisy, six, {}),
+            "the same, on the log": (noisy, six, {"estimators": [dm.Minimax(imagined_share=0.0)]}),
+        }
+        for name, (own, policies, options) in jobs.items():
+            ours = cpu_seconds(partial(dm.evaluate, own.data, policies, gamma=GAMMA, device="cpu", **options))
+            print(f"{name}: {ours:.0f} s, which is {each * len(policies) / ours:.1f}× less", flush=True)
 
 
 def main() -> None:
@@ -42,8 +54,8 @@ def main() -> None:
     parser.add_argument("--peer-steps", type=int, default=STEPS)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    task = load_task("hopper", args.agents, args.datasets, args.cache)
-    against_d3rlpy(task, args.peer, args.peer_steps)
+    load = partial(load_task, agents=args.agents, datasets=args.datasets, cache=args.cache)
+    against_d3rlpy(load, args.peer, args.peer_steps)
 
 
 if __name__ == "__main__":
