@@ -61,7 +61,7 @@ def mixture(logits: Tensor, parts: Distribution) -> MixtureSameFamily:
 class LoggingPolicy:
     """Works on scaled states and actions. Each member holds out its own share of the episodes."""
 
-    def __init__(self, log: Log, run: Run, density: Tensor) -> None:
+    def __init__(self, log: Log, run: Run, density: Tensor, steps: int | None = None) -> None:
         self.is_discrete, self.device, size = log.is_discrete, run.device, log.action.shape[1]
         extremes = torch.stack(list(log.action.aminmax(dim=0)))
         self.extremes = {each.device: each for each in (extremes, extremes.to(run.device))}
@@ -71,7 +71,7 @@ class LoggingPolicy:
             means = network.biases[-1].data[..., COMPONENTS : COMPONENTS * (1 + size)]
             means += torch.linspace(-1, 1, COMPONENTS).repeat_interleave(size)
         self.network = network.to(run.device).frozen_copy()
-        held_out, steps = log.held_out(MEMBERS), default_steps(log)
+        held_out, steps = log.held_out(MEMBERS), steps or default_steps(log)
         order = Order((density * ~own + 1e-12 for own in held_out), steps, BATCH, "logging", run.seed)
 
         def logged(rows: Tensor) -> _Rows:

@@ -140,6 +140,8 @@ def within_support(policy: Any, data: Any) -> Cautious:
 
 def _caution(policy: BoundPolicy, precedent: Precedent, data: Transitions) -> tuple[float, float]:
     """The limit and the margin, from how it acts in the logged states."""
+    if precedent.counts is not None:  # A table's counts decide.
+        return math.log(precedent.counts.shape[1] / USUAL), 0.0
     count = min(len(data), SCORED_ROWS, 2**24 // data.obs.shape[1])
     some = np.random.default_rng(0).choice(len(data), count, replace=False)
     state = torch.cat(

@@ -18,6 +18,7 @@ from deep_minmax.models.logging_policy import MEMBERS, LoggingPolicy
 from deep_minmax.models.tails import PAST_THE_RANGE
 from deep_minmax.policies.cloning import Clone
 
+TABLE_STEPS = 75  # A table has its counts, and the model only fills in the states that it lacks.
 _FITTED: "WeakKeyDictionary[Transitions, Precedent]" = WeakKeyDictionary()
 
 
@@ -28,8 +29,9 @@ class Precedent:
         data = log.data
         episodes = data.episode if data.n_episodes >= FOLDS else np.arange(len(log)) * FOLDS // len(log)
         log = replace(log, fold=torch.tensor(episodes % FOLDS))
+        steps = TABLE_STEPS if log.is_table else None
         with matmul_precision(False):
-            self.model = LoggingPolicy(log, Run(reduced_precision=False), torch.ones_like(log.reward))
+            self.model = LoggingPolicy(log, Run(reduced_precision=False), torch.ones_like(log.reward), steps)
         self.clone, self.dtype = Clone(log, self.model), np.result_type(data.obs.dtype, np.float32)
         self.low, self.high = log.states.aminmax(dim=0)
         between = [((part > self.low) & (part < self.high)).any(0) for part in log.states.split(2**13)]
@@ -69,6 +71,15 @@ class Precedent:
         It vouches for none whose surprise is above `limit`, there or `margin` away, in the direction that
         makes the `wanted` chances least likely. All are [B, n].
         """
+        if self.counts is None:
+            return self._modelled(rows, wanted, limit, margin)
+        counts = self.counts[self.keys.get_indexer(self._keys(rows))]
+        usual, lacking = counts.clone(), ~counts.any(-1)
+        if lacking.any():
+            usual[lacking] = self._modelled(rows[lacking.numpy()], wanted[lacking], limit, margin)[1]
+        return counts > 0, usual / usual.sum(-1, keepdim=True)
+
+    def _modelled(self, rows: Array, wanted: Tensor, limit: float, margin: float) -> tuple[Tensor, Tensor]:
         state, is_new = self.states(rows)
         logs, derivative = torch.func.vjp(self._log_chances, state)[:2]
         [slope] = derivative(wanted.expand_as(logs))
@@ -76,9 +87,6 @@ class Precedent:
         mean = logs.exp().mean(0)
         is_usual = (logs.minimum(nearby).amin(0) >= -limit) | (mean == mean.amax(-1, keepdim=True))
         vouched, usual = is_usual & ~is_new[:, None], mean * is_usual
-        if self.counts is not None:
-            counts = self.counts[self.keys.get_indexer(self._keys(rows))]
-            vouched, usual = counts > 0, counts.where(counts.any(-1, keepdim=True), usual)
         return vouched, usual / usual.sum(-1, keepdim=True)
 
     def _log_chances(self, state: Tensor) -> Tensor:
