@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from deep_minmax.fitting.paths import Paths, roll_out
 from deep_minmax.fitting.straying import Straying
@@ -72,8 +73,9 @@ def model_value(dynamics: Dynamics, policy: BoundPolicy, episodes: int | None = 
     visits = start.bincount(minlength=log.n_starts)
     start_values = start.bincount(returns, log.n_starts) / visits
     # The jackknife: errors shift a value with their square, and the mean's own are a known part of these.
-    jackknife = real / STRETCH**2
-    start_values = start_values.where(visits > 0, start_values.nanmean()) - jackknife * gaps.mean()
+    # That part is the same in every member, so one that breaks down alone doesn't count.
+    jackknife, shift = real / STRETCH**2, pad(gaps, (0, 1)).quantile(0.5)
+    start_values = start_values.where(visits > 0, start_values.nanmean()) - jackknife * shift
     noise = variance(len(returns)) + jackknife**2 * variance.within / each * (1 + 1 / members)
     gaps *= real**0.5
     member_values, sensitivity = (start_values.mean() + gaps / stretch).tolist(), gaps.square().mean().sqrt()

@@ -29,7 +29,7 @@ class Straying:
         scores, path = _scores(paths).flatten(), torch.arange(count).repeat(steps)
         seen = [dynamics.doubts.seen_by(scores, (w / w.sum()).flatten(), path) for w in paths.weights()]
         doubts, log = max(seen, key=lambda each: each.shares), dynamics.log
-        if 2 * log.data.terminated.sum() >= log.data.n_episodes:  # It shows the model how policies fail.
+        if log.mostly_ends:
             return cls(doubts, 0.0)
         chance = float((paths.weights()[-1] * _leaves(paths)).amax(0).mean())
         allowed = max(2 * log.once(_logged_leaving, lambda: _logged_leaving(log)), LEAST_LEAVING)

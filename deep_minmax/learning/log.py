@@ -119,6 +119,11 @@ class Log:
         return int(self.block[-1]) + 1
 
     @property
+    def mostly_ends(self) -> bool:
+        """Whether most episodes end, and aren't cut. Such a log shows how policies fail."""
+        return bool(2 * self.data.terminated.sum() >= self.data.n_episodes)
+
+    @property
     def flow_discount(self) -> Tensor:
         """[N] the chance of going on. A finite horizon acts as the discount with the same sum."""
         if self.horizon is None:

@@ -1,5 +1,6 @@
 """An ensemble of dynamics models. Each member holds out its own share of the episodes."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -88,8 +89,8 @@ def default_steps(log: Log) -> int:
 
 
 def _is_long(log: Log) -> bool:
-    """Whether errors have several hundred steps to add up in, which calls for a better model."""
-    return log.steps_that_matter > 3 * EARLY_STEPS
+    """Whether errors have several hundred steps to add up in before they decide when an episode ends."""
+    return log.steps_that_matter > 3 * EARLY_STEPS and log.mostly_ends
 
 
 class Dynamics:
@@ -258,7 +259,9 @@ class Dynamics:
         tail = Tail.of(doubt, DOUBT)
         least = max(tail.thresholds[0], LEAST_DOUBT), max(tail.thresholds[1], LEAST_DOUBT / 2)
         self.doubts = replace(tail, thresholds=least)
-        self.usual_doubt = max(float(doubt.quantile(USUAL_DOUBT)), LEAST_DOUBT / 2)
+        usual = float(doubt.quantile(USUAL_DOUBT))
+        # A system that is learned this exactly has no sudden contacts, and goes on smoothly past its range.
+        self.usual_doubt = max(usual, LEAST_DOUBT / 2) if usual > LEAST_DOUBT / 4 else math.inf
 
     @torch.no_grad()
     def _find_walls(self) -> None:
