@@ -11,7 +11,7 @@ demo: $(VENV)/installed | $(DEMO_LOG)
 	$(DEMO) dataset=$(DEMO_LOG) out=runs/demo/evaluation overwrite=true
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
